@@ -1,0 +1,1 @@
+"""A run over many images: discover, plan, then load, explain and save."""

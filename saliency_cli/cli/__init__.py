@@ -1,0 +1,1 @@
+"""Commands, flags and console output: the only code that prints."""

@@ -1,0 +1,1 @@
+"""Maps, metrics and statistics, computed inside model replicas."""

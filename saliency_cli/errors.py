@@ -1,0 +1,62 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class SaliencyError(Exception):
+    """The run cannot go on."""
+
+    exit_code = 1
+
+
+class UsageError(SaliencyError, ValueError):
+    """The request itself is wrong: a flag, a config file, an argument."""
+
+    exit_code = 2
+
+
+class ImageError(Exception):
+    """One image failed. It becomes a manifest record, and the run goes on."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the choices closest to a mistyped word, or nothing."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    folded = word.casefold()
+    close = difflib.get_close_matches(folded, by_folded, n=4)
+    close += [choice for choice in by_folded if folded and folded in choice and choice not in close]
+    return f" Did you mean {', '.join(repr(by_folded[c]) for c in close[:5])}?" if close else ""
+
+
+def first_few(items: Iterable[str], most: int = 4) -> str:
+    listed = list(items)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def gist(error: BaseException) -> str:
+    """One line of another library's exception."""
+    lines = str(error).strip().splitlines() or [""]
+    if lines[0].startswith("Caught "):  # DataParallel puts the replica's traceback in the message
+        return lines[-1][:300].rstrip(".")
+    return f"{type(error).__name__}: {lines[0][:300]}".rstrip(".: ")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SaliencyError(
+            f"This needs the '{extra}' extra ({gist(error)}). "
+            f"In the saliency-cli checkout, run: pip install '.[{extra}]'"
+        ) from error

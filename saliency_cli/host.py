@@ -1,0 +1,40 @@
+"""What this process may use of its machine."""
+
+import contextlib
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """Cores left to us by CPU affinity and by a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_quotas(cgroups)])
+
+
+def _quotas(cgroups: Path) -> Iterator[int]:
+    files = [[cgroups / "cpu.max"], [cgroups / "cpu/cpu.cfs_quota_us", cgroups / "cpu/cpu.cfs_period_us"]]
+    with contextlib.suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].strip())
+        files += [[cgroups / group / "cpu.max"] for group in (own, *own.parents)]
+    for parts in files:
+        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
+            quota, period = (int(word) for part in parts for word in part.read_text().split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse activation-sized blocks, which it would unmap and fault in again for every layer.
+
+    This holds for the whole process, so only our own processes call it, never the library.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_M_TOP_PAD, 64 << 20)

@@ -1,0 +1,161 @@
+"""From a file to the upright sRGB picture that a viewer would show."""
+
+import contextlib
+import io
+import math
+import threading
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import BinaryIO
+
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
+
+from saliency_cli.errors import ImageError, SaliencyError, gist, import_extra
+from saliency_cli.imaging import depth, formats, special
+from saliency_cli.imaging.geometry import Size
+
+_TURN = Image.Transpose
+_UPRIGHT = {
+    2: _TURN.FLIP_LEFT_RIGHT,
+    3: _TURN.ROTATE_180,
+    4: _TURN.FLIP_TOP_BOTTOM,
+    5: _TURN.TRANSPOSE,
+    6: _TURN.ROTATE_270,
+    7: _TURN.TRANSVERSE,
+    8: _TURN.ROTATE_90,
+}
+_HUGE_PIXELS = 40_000_000
+_one_huge_image = threading.Lock()  # so that peak memory does not grow with the number of threads
+
+
+@dataclass(frozen=True)
+class Photo:
+    image: Image.Image  # RGB; a large photo is reduced
+    size: Size  # upright, before any reduction
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    max_pixels: int = 256_000_000
+    icc: bool = True
+    keep_longer: int = 0  # a photo may be reduced as long as its sides stay this long; 0 never reduces
+    keep_shorter: int = 1
+
+    def decode(self, file: BinaryIO) -> Photo:
+        try:
+            with contextlib.ExitStack() as held:
+                return self._decode(file, held)
+        except ImageError:
+            raise
+        except SaliencyError as error:
+            raise ImageError("missing_extra", str(error)) from error
+        except (Image.DecompressionBombError, MemoryError) as error:
+            raise ImageError("too_large", f"It is too large ({gist(error)}). See --max-pixels.") from error
+        except UnidentifiedImageError as error:
+            message = "It is not an image in a supported format, or its header is damaged."
+            raise ImageError("not_an_image", message) from error
+        except Exception as error:  # decoders raise anything at all on damaged data
+            raise ImageError("corrupt", f"It is damaged or cut short ({gist(error)}).") from error
+
+    def _decode(self, file: BinaryIO, held: contextlib.ExitStack) -> Photo:
+        def admit(width: int, height: int) -> None:
+            if width * height > self.max_pixels:
+                message = f"{width}x{height} is over the limit of {self.max_pixels:,} pixels."
+                raise ImageError("too_large", f"{message} Raise --max-pixels to read it.")
+            if width * height > _HUGE_PIXELS:
+                held.enter_context(_one_huge_image)
+
+        flags: list[str] = []
+        image, size = self._read(file, admit, flags)
+        orientation, profile = _orientation(image), image.info.get("icc_profile")
+        if image.has_transparency_data:
+            image = image.convert("LA" if image.mode in ("1", "L", "LA") else "RGBA")
+        elif image.mode not in ("RGB", "L", "CMYK"):
+            image = image.convert("RGB")
+        if (factor := self._reduction(image.size)) > 1:
+            image = image.resize((image.width // factor, image.height // factor), Image.Resampling.BOX)
+        image = _srgb_over_white(image, profile if self.icc else None, flags)
+        if orientation in _UPRIGHT:
+            image = image.transpose(_UPRIGHT[orientation])
+        return Photo(image, (size[1], size[0]) if 5 <= orientation <= 8 else size, tuple(flags))
+
+    def _read(self, file: BinaryIO, admit: special.Admit, flags: list[str]) -> tuple[Image.Image, Size]:
+        """The first frame in 8 bits, and its full size."""
+        header = file.read(formats.HEADER_BYTES)
+        if not header:
+            raise ImageError("empty", "The file is empty. Copy it again.")
+        kind = formats.sniff(header)
+        opened = None if kind == "DICOM" else self._open(file, kind)
+        if opened is None or (kind == "TIFF" and depth.misread_by_pillow(opened)):
+            readers = {"DICOM": special.read_dicom, "TIFF": special.read_deep_tiff}
+            file.seek(0)
+            image = readers.get(kind or "", special.read_deep_jpeg)(file, admit, flags)
+            return image, image.size
+        admit(*opened.size)
+        if depth.misread_by_pillow(opened):
+            image = depth.to_8_bit(depth.read_samples(opened, file), flags)
+            image.info["icc_profile"] = opened.info.get("icc_profile")
+            image.getexif()[ExifTags.Base.Orientation] = _orientation(opened)
+            return image, image.size
+        size = opened.size
+        if kind == "JPEG" and (factor := self._reduction(size)) > 1:
+            opened.draft(None, (math.ceil(size[0] / factor), math.ceil(size[1] / factor)))
+        opened.load()
+        return opened, size if kind == "JPEG" else opened.size  # loading turns a TIFF upright
+
+    def _open(self, file: BinaryIO, kind: str | None) -> ImageFile | None:
+        if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own guard would refuse a 200-megapixel photo
+            Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, self.max_pixels)
+        if kind == "HEIF":
+            _register_heif()
+        file.seek(0)
+        try:
+            return Image.open(file, formats=["HEIF"] if kind == "HEIF" else formats.PILLOW_FORMATS)
+        except UnidentifiedImageError:
+            if kind in ("TIFF", "JPEG"):
+                return None
+            raise
+
+    def _reduction(self, size: Size) -> int:
+        return min(max(size) // self.keep_longer, min(size) // self.keep_shorter) if self.keep_longer else 1
+
+
+@cache
+def _register_heif() -> None:
+    import_extra("pillow_heif", "heif").register_heif_opener()
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (ValueError, TypeError, SyntaxError):  # viewers show a photo with broken EXIF as it is stored
+        return 1
+
+
+def _srgb_over_white(image: Image.Image, profile: bytes | None, flags: list[str]) -> Image.Image:
+    alpha = image.getchannel("A") if image.mode in ("LA", "RGBA") else None
+    if alpha:
+        image = image.convert(image.mode[:-1])
+    if profile:
+        try:
+            if transform := _to_srgb(profile, image.mode):
+                image = transform.apply(image)
+        except (ImageCms.PyCMSError, OSError, TypeError):
+            flags.append("profile_ignored")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+
+@lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    name = source.profile.profile_description or ""
+    if "sRGB" in name and "linear" not in name.lower():
+        return None
+    shared_by_threads = ImageCms.Flags.NOCACHE
+    return ImageCms.buildTransform(
+        source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=shared_by_threads
+    )

@@ -1,0 +1,143 @@
+"""From a raw map to colours on the photo."""
+
+import base64
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from PIL import Image
+
+from saliency_cli.catalog import Kind
+from saliency_cli.errors import UsageError, nearest
+from saliency_cli.imaging.geometry import Box
+
+SIGNED_COLORMAP = "RdBu_r"
+SKETCH_SIDE = 14
+_CLIP_PERCENTILE = 99.5  # a few extreme pixels would leave the rest of a pixel map invisible
+_DIMMED = [round(level * 0.35) for level in range(256)] * 3
+
+
+@cache
+def palette(colormap: str) -> bytes:
+    """256 RGB colours."""
+    from matplotlib import colormaps
+
+    if colormap not in colormaps:
+        raise UsageError(f"matplotlib has no colour map {colormap!r}.{nearest(colormap, colormaps)}")
+    return colormaps[colormap](np.linspace(0, 1, 256), bytes=True)[:, :3].tobytes()
+
+
+def is_signed(kind: Kind) -> bool:
+    return kind.startswith("signed")
+
+
+def is_blank(raw: np.ndarray, kind: Kind) -> bool:
+    return bool(raw.min() == raw.max()) if kind == "relative" else not raw.any()
+
+
+def limits(raw: np.ndarray, kind: Kind) -> tuple[float, float]:
+    """The raw values that get the first and the last colour."""
+    if kind == "relative" and raw.min() < raw.max():
+        return float(raw.min()), float(raw.max())
+    sizes = np.abs(raw).ravel()
+    top = float(sizes.max())
+    if kind.endswith("pixels"):
+        rank = round((len(sizes) - 1) * _CLIP_PERCENTILE / 100)
+        top = float(np.partition(sizes, rank)[rank]) or top
+    top = top or 1.0
+    return -top if is_signed(kind) else 0.0, top
+
+
+def _resized(raw: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    return np.asarray(Image.fromarray(raw).resize(size, Image.Resampling.BILINEAR))
+
+
+def _levels(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    levels = (values - low) / (high - low)
+    levels *= 255
+    levels += 0.5
+    return levels.clip(0, 255, out=levels).astype(np.uint8)
+
+
+def sketch(raw: np.ndarray, kind: Kind) -> dict[str, object]:
+    """The map in at most 14x14 bytes: enough for thumbnails and class means, whatever files were saved."""
+    if max(raw.shape) > SKETCH_SIDE:
+        raw = _resized(raw, (min(raw.shape[1], SKETCH_SIDE), min(raw.shape[0], SKETCH_SIDE)))
+    levels = _levels(raw, *limits(raw, "signed" if is_signed(kind) else kind))
+    return {"width": raw.shape[1], "levels": base64.b64encode(levels.tobytes()).decode()}
+
+
+@dataclass
+class Canvas:
+    """One photo, ready to have any number of maps drawn on it."""
+
+    picture: Image.Image
+    box: Box  # what the maps cover, in the picture's pixels
+    colormap: str
+    alpha: float
+
+    def __post_init__(self) -> None:
+        width, height = self.picture.size
+        left, top = min(round(self.box.left), width - 1), min(round(self.box.top), height - 1)
+        right, bottom = max(round(self.box.right), left + 1), max(round(self.box.bottom), top + 1)
+        self._map_size = (right - left, bottom - top)
+        self._seen = (max(left, 0), max(top, 0), min(right, width), min(bottom, height))
+        self._visible = np.s_[
+            self._seen[1] - top : self._seen[3] - top, self._seen[0] - left : self._seen[2] - left
+        ]
+
+    @cached_property
+    def _seen_part(self) -> Image.Image:
+        return self.picture.crop(self._seen)
+
+    @cached_property
+    def _seen_grey(self) -> Image.Image:
+        return self._seen_part.convert("L").convert("RGB")
+
+    @cached_property
+    def _dimmed(self) -> Image.Image:
+        return self.picture.point(_DIMMED)
+
+    def colormap_for(self, kind: Kind) -> str:
+        return SIGNED_COLORMAP if is_signed(kind) else self.colormap
+
+    def heatmap(self, raw: np.ndarray, kind: Kind) -> np.ndarray:
+        """The colours alone, and black where the model saw nothing."""
+        colours = self._colours(self._map_levels(raw, kind), kind)
+        return self._placed(colours, Image.new("RGB", self.picture.size))
+
+    def overlay(self, raw: np.ndarray, kind: Kind) -> np.ndarray:
+        levels = self._map_levels(raw, kind)
+        colours = self._colours(levels, kind)
+        if kind in ("cam", "relative"):
+            blended = Image.blend(self._seen_part, colours, self.alpha)
+        else:  # fine or signed marks would drown in the photo's own colours
+            blended = Image.composite(colours, self._seen_grey, levels.point(_opacity(self.alpha, kind)))
+        return self._placed(blended, self._dimmed)
+
+    def _map_levels(self, raw: np.ndarray, kind: Kind) -> Image.Image:
+        values = _resized(raw, self._map_size)
+        # Resampling lowers a peak. Limits come from what is drawn, or from the smaller of the two if clipped.
+        basis = raw if kind.endswith("pixels") and raw.size < values.size else values
+        if is_blank(raw, kind):
+            values = basis = np.zeros_like(values)
+        return Image.fromarray(_levels(values[self._visible], *limits(basis, kind)))
+
+    def _colours(self, levels: Image.Image, kind: Kind) -> Image.Image:
+        indexed = levels.copy()
+        indexed.putpalette(palette(self.colormap_for(kind)))
+        return indexed.convert("RGB")
+
+    def _placed(self, part: Image.Image, background: Image.Image) -> np.ndarray:
+        if part.size != background.size:
+            background = background.copy()
+            background.paste(part, self._seen)
+            part = background
+        return np.asarray(part)
+
+
+@cache
+def _opacity(alpha: float, kind: Kind) -> list[int]:
+    """Per level: about `alpha` where the map is zero, and more opaque as it grows."""
+    strength = np.abs(np.linspace(-1, 1, 256)) if is_signed(kind) else np.linspace(0, 1, 256)
+    return (255 * (1 - (1 - alpha) ** (1.5 + 4 * strength))).round().astype(int).tolist()

@@ -1,0 +1,1 @@
+"""Loading a classifier, and finding out how it is built."""

@@ -1,0 +1,81 @@
+"""Settings from a config file and flags: defaults < file < flags."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from saliency_cli.classes import names_a_file
+from saliency_cli.errors import UsageError, nearest
+from saliency_cli.settings import values
+from saliency_cli.settings.fields import Settings
+from saliency_cli.textfiles import read_text
+
+KEYS = [field.alias or name for name, field in Settings.model_fields.items()]
+
+
+def combine(config: Path | None, flags: Mapping[str, Any]) -> Settings:
+    from_file = _read(config) if config else {}
+    try:
+        merged = {**from_file, **flags}
+        if "option" in from_file and "option" in flags:
+            under, over = values.options(from_file["option"]), values.options(flags["option"])
+            merged["option"] = {name: under.get(name, {}) | over.get(name, {}) for name in under | over}
+        return Settings(**merged)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        if error["type"] == "value_error":
+            problem = str(error["ctx"]["error"])
+        elif error["type"] == "too_short":
+            problem = "Give at least one value."
+        else:
+            problem = f"{error['msg'].replace('Input should', 'It should')}, not {error['input']!r}."
+        if not error["loc"]:
+            raise UsageError(problem) from None
+        key = str(error["loc"][0])
+        origin = f"--{key.replace('_', '-')}" if key in flags else f"{config}, key {key!r}"
+        raise UsageError(f"{origin}: {problem}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        hint = ""
+        if "\\" in text:
+            hint = " Put paths with backslashes in single quotes."
+        elif any(quote in text for quote in "\u201c\u201d\u2018\u2019"):
+            hint = " Replace curly quotes with straight ones."
+        raise UsageError(f"{path} is not valid TOML: {error}.{hint}") from None
+    for key in table:
+        if key not in KEYS:
+            hint = nearest(key, KEYS) or " Keys are the flags of `saliency run`, with underscores."
+            raise UsageError(f"{path}: unknown key {key!r}.{hint}")
+    return {key: _anchored(key, value, path.parent) for key, value in table.items()}
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    """The value with any path in it taken as relative to the config file's folder."""
+
+    def beside(path: str) -> str:
+        return os.path.normpath(folder / os.path.expanduser(path))
+
+    if isinstance(value, list) and (key == "inputs" or (key == "classes" and len(value) == 1)):
+        return [_anchored(key, item, folder) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    if key in ("model", "weights") and value.startswith(("py:", "hf:")):
+        source, colon, factory = value[3:].rpartition(":") if value[:3] == "py:" else (value[3:], "", "")
+        is_path = source.endswith(".py") or (value[:3] == "hf:" and os.path.isdir(beside(source)))
+        return f"{value[:3]}{beside(source)}{colon}{factory}" if is_path else value
+    is_path = (
+        key in ("inputs", "output", "boxes")
+        or (key == "truth" and value != "folders")
+        or (key == "classes" and (names_a_file(value) or os.path.isfile(beside(value))))
+        or (key == "weights" and (Path(value).suffix.islower() or os.path.isfile(beside(value))))
+    )
+    return beside(value) if is_path else value

@@ -1,0 +1,148 @@
+"""The Settings model."""
+
+import os
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from saliency_cli import catalog
+from saliency_cli.errors import UsageError
+from saliency_cli.settings import values as v
+
+
+class Scope(Enum):
+    """How a setting bears on the results already in an output folder."""
+
+    FREE = auto()  # not at all, or record by record
+    MODEL = auto()  # through the loaded model, so what it resolves to is compared
+    RESULT = auto()  # directly
+
+
+@dataclass(frozen=True)
+class About:
+    group: str
+    metavar: str
+    help: str
+    scope: Scope = Scope.FREE
+    short: str = ""
+
+
+def _model(metavar: str, help: str) -> About:
+    return About("Model", metavar, help, Scope.MODEL)
+
+
+# fmt: off
+class Settings(BaseModel):
+    """What to run. Field names are the config file's keys and, with hyphens, the flags."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    inputs: Annotated[v.Locations, About(
+        "Inputs", "[INPUT]...", "Image files and folders. Default: the bundled sample images.")] = ()
+    include: Annotated[v.Words, About("Inputs", "GLOB", "Take only images whose key or name matches.")] = ()
+    exclude: Annotated[v.Words, About("Inputs", "GLOB", "Leave out images whose key or name matches.")] = ()
+    limit: Annotated[int | None, Field(ge=1), About("Inputs", "N", "Take only the first N images.")] = None
+    max_pixels: Annotated[int, Field(ge=1), About("Inputs", "N", "Refuse larger images.")] = 256_000_000
+    icc: Annotated[bool, About("Inputs", "", "Convert colour profiles to sRGB.", Scope.RESULT)] = True
+
+    model: Annotated[v.Text, _model(
+        "NAME", "A torchvision name, timm:NAME, hf:ORG/NAME, hf:FOLDER or py:FILE.py:FACTORY.")] = "resnet18"
+    weights: Annotated[v.Text, _model(
+        "SOURCE", "auto, a torchvision weights name, a checkpoint file, hf:ORG/NAME or random.")] = "auto"
+    classes: Annotated[v.Classes, _model("NAMES", "Class names: a comma list, or a text, JSON or CSV file.")] = ()
+    head: Annotated[Literal["auto", "softmax", "sigmoid"], _model(
+        "KIND", "auto, softmax or sigmoid (one logit, or multi-label).")] = "auto"
+    layer: Annotated[v.Words, Field(min_length=1), _model(
+        "NAMES", "Module names. CAMs of several layers are fused.")] = ("auto",)
+    input_size: Annotated[v.Size, _model("N|HxW", "Size of the model's input.")] = None
+    resize: Annotated[v.Size, _model("N|HxW", "Shorter side, or exact size, before the centre crop.")] = None
+    mean: Annotated[v.Numbers, _model("R,G,B", "Normalisation mean, on a scale of 0 to 1.")] = ()
+    std: Annotated[v.Numbers, _model("R,G,B", "Normalisation standard deviation.")] = ()
+    fit: Annotated[Literal["crop", "stretch", "pad"], _model(
+        "MODE", "crop (the model's own resize and centre crop), stretch or pad.")] = "crop"
+
+    method: Annotated[v.Methods, Field(min_length=1), About(
+        "Maps", "NAMES", "See `saliency methods`.", short="-m")] = ("gradcam",)
+    option: Annotated[v.MethodOptions, About(
+        "Maps", "METHOD.KEY=VALUE", "An option of a method or metric.")] = Field(default_factory=dict)
+    target: Annotated[v.Targets, Field(min_length=1), About(
+        "Maps", "TARGETS", "topK, an index, a class name, truth or contrast.", short="-t")] = ("top1",)
+    views: Annotated[int, Field(ge=1, le=16), About(
+        "Maps", "N", "Average each CAM over N mirrored and rescaled views.", Scope.RESULT)] = 1
+    seed: Annotated[int, Field(ge=0, lt=2**32), About(
+        "Maps", "N", "Seeds noise, masks and random weights.", Scope.RESULT)] = 0
+    ema_decay: Annotated[float, Field(ge=0, lt=1), About(
+        "Statistics", "X", "Decay, per image, of the gradient's moving average.")] = 0.9
+
+    truth: Annotated[v.Text | None, About(
+        "Evaluation", "folders|CSV", "True classes: the parent folders, or a CSV with file,label.")] = None
+    boxes: Annotated[v.Location | None, About(
+        "Evaluation", "CSV", "Object boxes: a CSV with file,left,top,right,bottom.")] = None
+    metric: Annotated[v.Metrics, About("Evaluation", "NAMES", ", ".join(catalog.METRICS) + ".")] = ()
+
+    output: Annotated[v.Location, About("Output", "DIR", "Output folder.", short="-o")] = Path("saliency_out")
+    save: Annotated[v.Saves, Field(min_length=1), About(
+        "Output", "KINDS", "overlay, heatmap, panel, raw, tensors.")] = ("overlay",)
+    colormap: Annotated[v.Text, About("Output", "NAME", "Any matplotlib colour map.", Scope.RESULT)] = "turbo"
+    alpha: Annotated[float, Field(ge=0, le=1), About(
+        "Output", "X", "Opacity of the map over the photo.", Scope.RESULT)] = 0.5
+    max_size: Annotated[int, Field(ge=0), About(
+        "Output", "N", "Longest side of a picture; 0 keeps every size.", Scope.RESULT)] = 2048
+    report: Annotated[bool, About("Output", "", "Also write report.html and results.csv.")] = False
+    overwrite: Annotated[bool, About("Output", "", "Redo results that are already there.")] = False
+    dry_run: Annotated[bool, About("Output", "", "Say what would be done, and write nothing.")] = False
+
+    gpus: Annotated[v.GpuChoice, About(
+        "Devices", "IDS", "auto (the first GPU, else the CPU), all, none, or ids: 0,1,2,3.")] = "auto"
+    cpu_replicas: Annotated[v.AutoCount, About("Devices", "N", "Model replicas when no GPU is used.")] = "auto"
+    batch_size: Annotated[v.AutoCount, About("Devices", "N", "Images per replica.", short="-b")] = "auto"
+    workers: Annotated[v.AutoCount, About("Devices", "N", "Threads that decode and write.", short="-j")] = "auto"
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], About(
+        "Devices", "TYPE", "fp32, bf16 or fp16.", Scope.RESULT)] = "fp32"
+    optimize: Annotated[bool, About("Devices", "", "Fold batch norms and use channels-last memory.")] = True
+    ray: Annotated[v.Text | None, About("Devices", "ADDRESS", "A Ray cluster's address, or local.")] = None
+
+    json_summary: Annotated[bool, Field(alias="json"), About(
+        "Console", "", "Print the summary as one JSON object on stdout.")] = False
+    quiet: Annotated[bool, About("Console", "", "Print only warnings and errors.", short="-q")] = False
+    verbose: Annotated[bool, About("Console", "", "Print details and tracebacks.", short="-v")] = False
+    # fmt: on
+
+    def __init__(self, **values: Any) -> None:
+        """Takes each field as a flag's text or as a Python value, which type checkers cannot see."""
+        super().__init__(**values)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for target in self.target:
+            if target in ("truth", "contrast") and not self.truth:
+                raise UsageError(f"The target {target!r} needs the true classes. Add --truth folders, or a CSV.")
+        for metric in self.metric:
+            if catalog.METRICS[metric].needs_boxes and not self.boxes:
+                raise UsageError(f"The metric {metric!r} needs object boxes. Add --boxes FILE.csv.")
+        if any(deviation <= 0 for deviation in self.std):
+            raise UsageError("--std must be above zero.")
+        if self.ray and isinstance(self.gpus, tuple):
+            raise UsageError("Ray assigns the GPUs. With --ray, leave --gpus out or give --gpus none.")
+        return self
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """The methods to run: a metric means little without the control beside it."""
+        return v.distinct([*self.method, catalog.CONTROL]) if self.metric else self.method
+
+    def as_json(self) -> dict[str, Any]:
+        def plain(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return [plain(item) for item in value]
+            return os.path.abspath(value) if isinstance(value, Path) else value
+
+        fields = type(self).model_fields
+        return {field.alias or name: plain(getattr(self, name)) for name, field in fields.items()}
+
+
+def about(name: str) -> About:
+    return next(note for note in Settings.model_fields[name].metadata if isinstance(note, About))

@@ -1,0 +1,113 @@
+"""The types of settings. Each accepts a flag's text as well as a TOML or Python value."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PlainValidator
+
+from saliency_cli import catalog
+from saliency_cli.errors import UsageError
+
+Gpus = Literal["auto", "all", "none"] | tuple[int, ...]
+Count = Literal["auto"] | int
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+        raise UsageError(f"Expected text, not {value!r}.")
+    return str(value).strip()
+
+
+def words(value: Any) -> tuple[str, ...]:
+    """Lists take commas, repeats or both."""
+    parts = (part.strip() for item in _listed(value) for part in _text(item).split(","))
+    return tuple(part for part in parts if part)
+
+
+def distinct(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(words(value)))
+
+
+def methods(value: Any) -> tuple[str, ...]:
+    return distinct([catalog.canonical(name, catalog.METHODS, "method") for name in words(value)])
+
+
+def _metrics(value: Any) -> tuple[str, ...]:
+    return distinct([catalog.canonical(name, catalog.METRICS, "metric") for name in words(value)])
+
+
+def _targets(value: Any) -> tuple[str, ...]:
+    keywords = re.compile(r"top\d+|truth|contrast", re.IGNORECASE)
+    return distinct([word.lower() if keywords.fullmatch(word) else word for word in words(value)])
+
+
+def _classes(value: Any) -> tuple[str, ...]:
+    """Names in a list keep their commas, and so does a file's path."""
+    items = [_text(item) for item in _listed(value)]
+    return words(items) if len(items) == 1 and not os.path.isfile(items[0]) else tuple(items)
+
+
+def options(value: Any) -> dict[str, dict[str, Any]]:
+    if isinstance(value, Mapping):
+        return catalog.parse_options(value)
+    pairs = (word.partition("=") for word in words(value))
+    return catalog.parse_options({name.strip(): text for name, _, text in pairs})
+
+
+def _size(value: Any) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    sides = [side for word in words(value) for side in word.lower().split("x")]
+    if len(sides) not in (1, 2) or not all(side.isdecimal() and 0 < int(side) <= 16384 for side in sides):
+        raise UsageError(f"Expected N or HxW in pixels, such as 224 or 224x320, not {value!r}.")
+    return tuple(map(int, sides))
+
+
+def gpus(value: Any) -> Gpus:
+    ids = [word.lower() for word in words("none" if value is None else value)]
+    for keyword in ("auto", "all", "none"):
+        if ids == [keyword]:
+            return keyword
+    if not ids or not all(word.isdecimal() for word in ids):
+        raise UsageError(f"Expected auto, all, none or GPU ids such as 0,1,2,3, not {value!r}.")
+    return tuple(map(int, ids))
+
+
+def count(value: Any) -> Count:
+    text = _text(value).lower()
+    if text == "auto":
+        return "auto"
+    if not text.isdecimal() or int(text) < 1:
+        raise UsageError(f"Expected auto or a whole number from 1 up, not {value!r}.")
+    return int(text)
+
+
+def _path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "" or "\0" in str(value):
+        raise UsageError(f"Expected a path, not {value!r}.")
+    return Path(os.path.expanduser(value))
+
+
+Text = Annotated[str, PlainValidator(_text)]
+Words = Annotated[tuple[str, ...], BeforeValidator(distinct)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(words)]
+Methods = Annotated[tuple[str, ...], BeforeValidator(methods)]
+Metrics = Annotated[tuple[str, ...], BeforeValidator(_metrics)]
+Targets = Annotated[tuple[str, ...], BeforeValidator(_targets)]
+Classes = Annotated[tuple[str, ...], BeforeValidator(_classes)]
+MethodOptions = Annotated[dict[str, dict[str, Any]], BeforeValidator(options)]
+Size = Annotated[tuple[int, ...] | None, BeforeValidator(_size)]
+GpuChoice = Annotated[Gpus, BeforeValidator(gpus)]
+AutoCount = Annotated[Count, BeforeValidator(count)]
+Location = Annotated[Path, BeforeValidator(_path)]
+Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
+Saves = Annotated[
+    tuple[Literal["overlay", "heatmap", "panel", "raw", "tensors"], ...], BeforeValidator(distinct)
+]

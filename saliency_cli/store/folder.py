@@ -1,0 +1,117 @@
+"""The output folder: its lock, and writes that are whole or not there at all."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from saliency_cli.errors import ImageError, SaliencyError
+from saliency_cli.store import paths
+
+_BAD_NAME = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL, errno.EISDIR)
+
+
+@dataclass
+class OutputFolder:
+    root: Path
+    _checked: set[str] = field(default_factory=set, repr=False)
+
+    def __post_init__(self) -> None:
+        self.root = Path(os.path.realpath(self.root))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder, keep other processes out, and clear what a killed run left half written."""
+        is_new = not self.root.exists()
+        with self.writing():
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.inside(paths.LOCK), timeout=0)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise SaliencyError(
+                    f"{self.root} is in use by another saliency process. Wait for it, or choose another -o."
+                ) from None
+        try:
+            self._clear_scratch()
+            yield
+        finally:
+            self._clear_scratch()
+            lock.release()
+            if is_new and set(os.listdir(self.root)) <= {paths.LOCK}:
+                shutil.rmtree(self.root, ignore_errors=True)
+
+    def _clear_scratch(self) -> None:
+        shutil.rmtree(self.root / paths.SCRATCH, ignore_errors=True)
+        self._checked.clear()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Make it writable"
+            raise SaliencyError(
+                f"Cannot write to {self.root}: {error.strerror or error}. "
+                f"{remedy}, then run the same command to resume."
+            ) from error
+
+    def inside(self, relative: str) -> Path:
+        """The path, unless a link would lead a write out of the folder."""
+        path = self.root / relative
+        if not Path(os.path.realpath(path)).is_relative_to(self.root):
+            raise SaliencyError(
+                f"{path} leads outside the output folder. Remove the link, or choose another -o."
+            )
+        return path
+
+    def _make_folder(self, relative: str) -> None:
+        if relative not in self._checked:
+            self.inside(relative).mkdir(parents=True, exist_ok=True)
+            self._checked.add(relative)
+
+    @contextlib.contextmanager
+    def open(self, relative: str) -> Iterator[BinaryIO]:
+        """A file that takes its name only once it is complete."""
+        partial = f"{self.root}/{paths.SCRATCH}/{uuid.uuid4().hex}"
+        with self.writing():
+            self._make_folder(paths.SCRATCH)
+            self._make_folder(os.path.dirname(relative))
+            with open(partial, "wb") as file:
+                yield file
+            os.replace(partial, f"{self.root}/{relative}")
+
+    def write(self, relative: str, data: bytes) -> None:
+        with self.open(relative) as file:
+            file.write(data)
+
+    def write_result(self, relative: str, data: bytes) -> None:
+        """As `write`, but a name that the file system refuses fails only its image."""
+        try:
+            self.write(relative, data)
+        except SaliencyError as error:
+            if isinstance(cause := error.__cause__, OSError) and cause.errno in _BAD_NAME:
+                raise ImageError(
+                    "bad_name", f"Cannot create {relative}: {cause.strerror}. Rename it."
+                ) from error
+            raise
+
+    def has(self, relative: str) -> bool:
+        try:
+            return os.stat(f"{self.root}/{relative}").st_size > 0  # a power cut can leave an empty file
+        except OSError:
+            return False
+
+    def remove_result(self, relative: str) -> None:
+        """Delete a file that the manifest lists. An edited manifest cannot reach anything else."""
+        path = Path(os.path.realpath((self.root / relative).parent), os.path.basename(relative))
+        if any(path.parent.is_relative_to(self.root / name) for name in paths.OWN_NAMES):
+            with self.writing():
+                path.unlink(missing_ok=True)

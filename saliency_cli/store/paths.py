@@ -1,0 +1,31 @@
+"""Where each file goes, relative to the output folder."""
+
+import hashlib
+import os
+
+from saliency_cli.catalog import METHODS
+
+RUN_FILE, MANIFEST = "run.json", "manifest.jsonl"
+REPORT, RESULTS, REPORT_ASSETS = "report.html", "results.csv", "report_files"
+CHANNELS, CHANNEL_PLOT = "channels.csv", "channels.png"
+LOCK, SCRATCH = ".lock", ".partial"
+SHARED_KINDS = ("panel", "tensors")  # one file for all methods
+OWN_NAMES = frozenset({*METHODS, *SHARED_KINDS, REPORT_ASSETS, CHANNEL_PLOT, SCRATCH})  # where pictures go
+
+_EXTENSIONS = {"overlay": "png", "heatmap": "png", "panel": "png", "raw": "npy", "tensors": "safetensors"}
+_NAME_BYTES = 255
+
+
+def result_path(kind: str, method: str, key: str, target_suffix: str) -> str:
+    folder, slash, name = key.rpartition("/")
+    ending = f"{target_suffix}.{_EXTENSIONS[kind]}"
+    encoded = os.fsencode(name)
+    if len(encoded) + len(ending) > _NAME_BYTES:
+        ending = f"~{hashlib.sha256(encoded).hexdigest()[:16]}{ending}"
+        name = encoded[: _NAME_BYTES - len(ending)].decode(errors="ignore")
+    return f"{kind if kind in SHARED_KINDS else f'{method}/{kind}'}/{folder}{slash}{name}{ending}"
+
+
+def thumbnail_path(source_sha256: str) -> str:
+    """Named by content, so a changed photo never shows an old thumbnail."""
+    return f"{REPORT_ASSETS}/photos/{source_sha256[:2]}/{source_sha256[2:20]}.jpg"

@@ -1,0 +1,53 @@
+"""run.json: what made the results in a folder."""
+
+import json
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+from saliency_cli import __version__
+from saliency_cli.errors import UsageError
+from saliency_cli.store import paths
+from saliency_cli.store.folder import OutputFolder
+from saliency_cli.store.manifest import SCHEMA, refuse_newer
+
+Card = dict[str, Any]  # the resolved model, as plain data; docs/output.md lists the fields
+
+
+@dataclass(frozen=True)
+class RunFile:
+    settings: dict[str, Any]
+    card: Card
+    options: dict[str, dict[str, Any]]  # in full, for each method and metric that has run here
+    warnings: list[str]
+
+    @classmethod
+    def read(cls, folder: OutputFolder) -> "RunFile | None":
+        path = folder.root / paths.RUN_FILE
+        if not path.is_file():
+            return None
+        try:
+            data = json.loads(path.read_bytes())
+            refuse_newer(data["schema"], path)
+            return cls(data["settings"], data["model"], data["options"], data["warnings"])
+        except UsageError:
+            raise
+        except (ValueError, KeyError, TypeError, OSError) as error:
+            raise UsageError(
+                f"{path} is damaged, or was not written by saliency. Move it away, or choose another -o."
+            ) from error
+
+    def write(self, folder: OutputFolder) -> None:
+        data = {
+            "schema": SCHEMA,
+            "versions": {
+                "saliency": __version__,
+                "python": platform.python_version(),
+                **self.card["libraries"],
+            },
+            "settings": self.settings,
+            "options": self.options,
+            "warnings": self.warnings,
+            "model": self.card,
+        }
+        folder.write(paths.RUN_FILE, json.dumps(data, indent=2, allow_nan=False).encode() + b"\n")
