@@ -130,6 +130,11 @@ class ClassIndex:
             # torchvision renames one of each pair of namesakes, but the bare word still means either.
             self._whole.update({"crane": [134, 517], "maillot": [638, 639]})
 
+    @property
+    def unnamed(self) -> bool:
+        """Whether the names are mere stand-ins, such as "3", "class 3" or "LABEL_3"."""
+        return all(re.fullmatch(rf"(class|label)? ?{i}", _folded(name)) for i, name in enumerate(self.names))
+
     def lookup(self, text: str) -> int | None:
         """Names come before indices, since a data set's folders may be called 1, 10 and 2."""
         found = self._whole.get(_folded(text)) or self._synonyms.get(_folded(text))

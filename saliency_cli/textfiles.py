@@ -101,3 +101,13 @@ def whole_number(text: str) -> int | None:
     """7, from "7", "007" or a spreadsheet's "7.0" or "7,0"."""
     match = re.fullmatch(r"'?\+?([0-9]{1,18})(?:[.,]0{1,2})?", text.strip())
     return int(match[1]) if match else None
+
+
+def decimal_number(text: str) -> float:
+    """12.5, from "12.5", "12,5" or "1.25E+01"."""
+    plain = re.sub(r"^'|(?<=[0-9])[\s'](?=[0-9]{3}\b)", "", text.strip()).replace("\u2212", "-")
+    if re.fullmatch(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}", plain):
+        raise UsageError(f"{text!r} could be thousands or a decimal. Write it without the comma.")
+    if not re.fullmatch(r"[+-]?([0-9]{1,30}[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?", plain):
+        raise UsageError(f"{text!r} is not a number. Write it like 12 or 12.5.")
+    return float(plain.replace(",", "."))

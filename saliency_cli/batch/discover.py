@@ -1,0 +1,178 @@
+"""Finding the images that a run is asked for. No image is opened beyond its first bytes."""
+
+import fnmatch
+import logging
+import os
+import re
+import stat
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from saliency_cli.errors import UsageError, nearest
+from saliency_cli.imaging.formats import looks_like_image
+from saliency_cli.settings import Settings
+from saliency_cli.store import paths
+
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+_OUTPUT_SIGNS = (
+    {paths.RUN_FILE, paths.MANIFEST},
+    {paths.RUN_FILE, paths.LOCK},
+    {paths.CHANNELS, paths.CHANNEL_PLOT},
+)
+_OUR_FILES = frozenset({paths.REPORT, paths.RESULTS}.union(paths.OWN_NAMES, *_OUTPUT_SIGNS))
+
+
+@dataclass(frozen=True)
+class Found:
+    root: str  # the deepest folder that holds all inputs
+    keys: list[str]  # sorted paths below the root, with forward slashes
+    skipped: Counter[str]  # files, or whole folders, by reason
+    samples: bool
+
+    def source(self, key: str) -> str:
+        return os.path.join(self.root, *key.split("/"))
+
+
+def sample_folder() -> Path:
+    package = Path(__file__).parent.parent
+    bundled = package / "sample_images"
+    return bundled if bundled.is_dir() else package.parent / "sample_images"
+
+
+def discover(settings: Settings) -> Found:
+    inputs = sorted({_existing(path) for path in settings.inputs or [sample_folder()]})
+    try:
+        root = os.path.commonpath([path if os.path.isdir(path) else os.path.dirname(path) for path in inputs])
+    except ValueError:
+        raise UsageError("The inputs are on different drives. Run each drive on its own.") from None
+    walk = _Walk(os.path.realpath(settings.output))
+    start = len(os.path.join(root, ""))
+    everything = sorted({path[start:].replace(os.sep, "/") for path in walk.images(inputs)})
+    included, excluded = _matcher(settings.include or ["*"]), _matcher(settings.exclude)
+    chosen = [key for key in everything if included(key) and not excluded(key)]
+    keys = chosen[: settings.limit]
+    skipped = walk.skipped + Counter(
+        {"excluded": len(everything) - len(chosen), "past the limit": len(chosen) - len(keys)}
+    )
+    if not keys:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
+        remedy = "Check --include and --exclude." if everything else "Give image files, or folders of them."
+        raise UsageError(f"No images in {root}{f' (skipped: {reasons})' if reasons else ''}. {remedy}")
+    return Found(root, keys, skipped if settings.inputs else Counter(), samples=not settings.inputs)
+
+
+def _existing(path: Path) -> str:
+    """The absolute path. Links keep their names, since a linked folder's name may be its class."""
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        hint = ""
+        if re.match(r"https?:", str(path)):
+            hint = " Inputs are local files and folders: download it first."
+        elif "*" in str(path):
+            hint = " To select by pattern, give the folder and --include."
+        elif os.path.islink(path):
+            hint = " It is a broken link."
+        elif os.path.isdir(path.parent) and os.access(path.parent, os.R_OK):
+            hint = nearest(path.name, os.listdir(path.parent))
+        raise UsageError(f"Cannot read the input {path}: {error.strerror}.{hint}") from None
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        raise UsageError(f"The input {path} is neither a file nor a folder. Save the image to a file first.")
+    if ".." in path.parts:  # above a link lies its target's parent, which abspath does not know
+        after = len(path.parts) - path.parts[::-1].index("..")
+        path = Path(os.path.realpath(Path(*path.parts[:after])), *path.parts[after:])
+    return os.path.abspath(path)
+
+
+def _matcher(globs: Sequence[str]) -> Callable[[str], bool]:
+    """Whether a glob matches a key, its name or one of its folders. "a[1].jpg" also stands for itself."""
+    if not globs or "*" in globs:
+        return lambda key: bool(globs)
+    tidied = [glob.removeprefix("./").rstrip("/") for glob in globs]
+    spellings = [text for glob in tidied for text in (glob, f"{glob}/*")]
+    spellings += [text.replace("[", "[[]") for text in spellings]
+    pattern = re.compile("|".join(map(fnmatch.translate, spellings)), re.IGNORECASE)
+    return lambda key: any(pattern.match(text) for text in (key, *key.split("/")))
+
+
+def _is_output(names: Collection[str]) -> bool:
+    return any(all(name in names for name in sign) for sign in _OUTPUT_SIGNS)
+
+
+class _Walk:
+    """Reads each folder once, under its own name if it has one among the inputs, else under a link's."""
+
+    def __init__(self, output: str) -> None:
+        self.skipped: Counter[str] = Counter()
+        self._output = output
+        self._seen: set[str] = set()
+        self._links: deque[str] = deque()
+
+    def images(self, inputs: Sequence[str]) -> Iterator[str]:
+        tops = []
+        for path in inputs:
+            real = os.path.realpath(path)
+            if os.path.isdir(path):
+                tops.append(Path(real))
+                yield from self._below(path, real)
+            elif looks_like_image(path, named=True):
+                yield self._safe(path, real)
+            else:
+                self.skipped["not an image"] += 1
+        while self._links:
+            link = self._links.popleft()
+            real = os.path.realpath(link)
+            leads_up = any(top.is_relative_to(real) for top in (*tops, Path(link).parent.resolve()))
+            if leads_up or real in self._seen:
+                self.skipped["link to a folder already read"] += 1
+            elif real == self._output or self._is_written(real):
+                self.skipped["output folder"] += 1
+            else:
+                yield from self._below(link, real)
+
+    def _below(self, top: str, real_top: str) -> Iterator[str]:
+        pending = [(top, real_top)]
+        while pending:
+            folder, real_folder = pending.pop()
+            if real_folder in self._seen:
+                continue
+            self._seen.add(real_folder)
+            for entry in self._entries(folder):
+                real = os.path.join(real_folder, entry.name)
+                if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+                    self.skipped["hidden"] += 1
+                elif entry.is_symlink() and not os.path.exists(entry):
+                    self.skipped["broken link"] += 1
+                elif entry.is_symlink() and entry.is_dir():
+                    self._links.append(entry.path)
+                elif real == self._output:
+                    self.skipped["output folder"] += 1
+                elif entry.is_dir():
+                    pending.append((entry.path, real))
+                elif entry.is_file() and looks_like_image(entry.path):
+                    yield self._safe(entry.path, os.path.realpath(real) if entry.is_symlink() else real)
+                else:
+                    self.skipped["not an image"] += 1
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(folder) as listing:
+                entries = {entry.name: entry for entry in listing}
+        except OSError as error:
+            logging.getLogger(__name__).warning("Skipping the folder %s: %s.", folder, error.strerror)
+            self.skipped["unreadable folder"] += 1
+            return []
+        ours = _OUR_FILES if _is_output(entries) else frozenset()
+        self.skipped["output folder"] += bool(ours)
+        return [entries[name] for name in sorted(entries.keys() - ours)]
+
+    def _is_written(self, real: str) -> bool:
+        below = real.removeprefix(os.path.join(self._output, ""))
+        return below != real and below.partition(os.sep)[0].lower() in paths.OWN_NAMES
+
+    def _safe(self, path: str, real: str) -> str:
+        if self._is_written(real):
+            raise UsageError(f"The input {path} lies where results go, in {self._output}. Choose another -o.")
+        return path
