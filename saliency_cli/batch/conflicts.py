@@ -1,0 +1,121 @@
+"""Whether new settings, or a newly loaded model, may add to the results in an output folder."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from saliency_cli import catalog
+from saliency_cli.batch.plan import file_sha256
+from saliency_cli.classes import read_classes
+from saliency_cli.errors import UsageError
+from saliency_cli.settings import Scope, Settings, about
+from saliency_cli.store.manifest import Manifest, Record
+from saliency_cli.store.runfile import Card, RunFile
+
+
+class Conflict(NamedTuple):
+    difference: str
+    outdates: Callable[[Record], bool] = lambda _: True
+
+
+def same_model_without_loading(settings: Settings, recorded: RunFile) -> bool:
+    """True when the folder's card can stand for the model, so a rerun with nothing to do needs no torch."""
+    local_folder = settings.model.startswith("hf:") and os.path.isdir(settings.model[3:])
+    if settings.overwrite or settings.model.startswith("py:") or local_folder:  # these can change unseen
+        return False
+    if any(_changed_settings(settings, recorded, Scope.MODEL)):
+        return False
+    if settings.classes and read_classes(settings.classes) != recorded.card["classes"]:
+        return False
+    checkpoint = recorded.card["weights"]["file_sha256"]
+    return not checkpoint or checkpoint == file_sha256(os.path.expanduser(settings.weights))
+
+
+def conflicts(settings: Settings, card: Card, recorded: RunFile, manifest: Manifest) -> list[Conflict]:
+    """The differences that bear on a result in the folder. Unless it may be overwritten, any is an error."""
+    differences = [*_in_model(card, recorded.card), *_in_settings(settings, recorded)]
+    found = [
+        conflict
+        for conflict in differences
+        if any(record["status"] == "ok" and conflict.outdates(record) for record in manifest)
+    ]
+    if found and not settings.overwrite:
+        raise UsageError(
+            f"{manifest.folder.root} holds results made with other settings: "
+            f"{'; '.join(conflict.difference for conflict in found)}. "
+            "Use the same settings, choose another -o, or add --overwrite to replace those results."
+        )
+    return found
+
+
+def options_in_use(settings: Settings) -> dict[str, dict[str, Any]]:
+    return {name: catalog.options_of(name, settings.option) for name in (*settings.methods, *settings.metric)}
+
+
+def _was(name: str, before: object, now: object) -> str:
+    return f"{name} was {before}, now {now}"
+
+
+def _changed_settings(settings: Settings, recorded: RunFile, scope: Scope) -> Iterator[tuple[str, Any, Any]]:
+    now = settings.as_json()
+    before = Settings().as_json() | recorded.settings  # a field added since then had its default
+    for name in Settings.model_fields:
+        if about(name).scope is scope and before[name] != now[name]:
+            yield name, before[name], now[name]
+
+
+def _in_settings(settings: Settings, recorded: RunFile) -> Iterator[Conflict]:
+    reach = {"views": _is_cam, "colormap": _has_pictures, "alpha": _has_pictures}
+    for name, before, now in _changed_settings(settings, recorded, Scope.RESULT):
+        yield Conflict(_was(f"--{name.replace('_', '-')}", before, now), reach.get(name, lambda _: True))
+    for owner, options in options_in_use(settings).items():
+        earlier = catalog.options_of(owner, recorded.options)
+        for key, now in options.items():
+            if earlier[key] != now:
+                yield Conflict(_was(f"{owner}.{key}", earlier[key], now), _made_by(owner))
+
+
+def _in_model(card: Card, before: Card) -> Iterator[Conflict]:
+    if card["weights"]["digest"] != before["weights"]["digest"]:
+        old, new = (f"{c['name']} with {c['weights']['source']}" for c in (before, card))
+        yield Conflict(
+            _was("the model's weights", old, new) if old != new else f"the weights of {new} changed"
+        )
+        return
+    preprocessing = json.loads(json.dumps(card["preprocessing"]))  # tuples become lists, as recorded
+    changed = {key: old for key, old in before["preprocessing"].items() if preprocessing.get(key, old) != old}
+    for key, old in changed.items():
+        yield Conflict(_was(key.replace("_", "-"), old, preprocessing[key]))
+    if not changed and not _close(card["fingerprint"], before["fingerprint"]):
+        yield Conflict(f"the model {card['name']} computes something else from the same weights")
+    if card["head"] != before["head"]:
+        yield Conflict(_was("--head", before["head"], card["head"]))
+    renamed = [pair for pair in zip(before["classes"], card["classes"], strict=False) if pair[0] != pair[1]]
+    if renamed:
+        yield Conflict(_was("a name in --classes", *map(repr, renamed[0])))
+    old, new = (",".join(sorted(layer["name"] for layer in c["layers"])) for c in (before, card))
+    if old != new:
+        yield Conflict(_was("--layer", old, new), _uses_layer)
+
+
+def _close(logits: list[float], recorded: list[float]) -> bool:
+    tolerance = 1e-3 * max(map(abs, recorded), default=0)  # other CPUs round differently
+    return all(math.isclose(a, b, abs_tol=tolerance) for a, b in zip(logits, recorded, strict=False))
+
+
+def _made_by(owner: str) -> Callable[[Record], bool]:
+    return lambda record: owner == record["method"] or owner in record["measured"]
+
+
+def _is_cam(record: Record) -> bool:
+    return record["method"] not in catalog.METHODS or catalog.METHODS[record["method"]].is_cam
+
+
+def _uses_layer(record: Record) -> bool:
+    return _is_cam(record) or record["method"] == "guidedgradcam" or "tensors" in record["files"]
+
+
+def _has_pictures(record: Record) -> bool:
+    return not record["files"].keys().isdisjoint({"overlay", "heatmap", "panel"})

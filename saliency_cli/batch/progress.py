@@ -1,0 +1,41 @@
+"""What a run tells its caller while it goes on."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from saliency_cli.store.runfile import Card
+
+
+class Progress:
+    """Hears a run's events and ignores them. The console overrides these; any thread may call the last two."""
+
+    def loading(self, model: str) -> None: ...
+
+    def started(self, card: Card, devices: str, images: int) -> None: ...
+
+    def evaluated(self, passes: int) -> None: ...
+
+    def finished(self, images: int) -> None: ...
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """The warnings logged meanwhile, each once, for the summary and the report."""
+    messages: list[str] = []
+    logger = logging.getLogger("saliency_cli")
+    unheard = not logger.hasHandlers()
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if (message := record.getMessage()) not in messages:
+                messages.append(message)
+            if unheard and logging.lastResort:  # having a handler must not silence Python's default one
+                logging.lastResort.handle(record)
+
+    handler = Collector(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)

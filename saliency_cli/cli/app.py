@@ -1,0 +1,141 @@
+"""The commands. Each imports what it needs when it runs, so that --help answers at once."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from saliency_cli import __version__, catalog
+from saliency_cli.cli import describe
+from saliency_cli.cli.console import err, out, plain, print_table
+from saliency_cli.cli.flags import in_groups, takes_settings
+from saliency_cli.cli.process import libraries_hushed, well_behaved
+from saliency_cli.errors import UsageError, nearest
+from saliency_cli.host import keep_freed_memory
+from saliency_cli.settings import Settings
+
+if TYPE_CHECKING:
+    from saliency_cli.batch.progress import Progress
+    from saliency_cli.batch.summary import Summary
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main() -> None:
+    with well_behaved():
+        app(prog_name="saliency")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        out.print(f"saliency {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """See where an image classifier looks."""
+
+
+def _over_images(job: Callable[[Settings, "Progress"], "Summary"], settings: Settings) -> None:
+    from saliency_cli.batch.progress import Progress
+    from saliency_cli.cli.progress import ConsoleProgress
+    from saliency_cli.cli.summary import print_failures, print_summary
+
+    keep_freed_memory()
+    if not settings.inputs and not settings.quiet:
+        err.print("No input was given, so the bundled sample images are used.")
+    shown = contextlib.nullcontext(Progress()) if settings.quiet else ConsoleProgress()
+    with shown as progress, libraries_hushed(settings.verbose):
+        summary = job(settings, progress)
+    print_failures(summary)
+    if settings.json_summary:
+        typer.echo(json.dumps(summary.as_json(), allow_nan=False))
+    elif not settings.quiet:
+        print_summary(summary)
+    raise typer.Exit(summary.exit_code)
+
+
+@app.command()
+@takes_settings(in_groups("Inputs", "Model", "Maps", "Evaluation", "Output", "Devices", "Console"))
+def run(settings: Settings) -> None:
+    """Write heatmaps for files and folders. Resumes by default."""
+    from saliency_cli.batch.run import run
+
+    _over_images(run, settings)
+
+
+@app.command()
+@takes_settings(
+    {*in_groups("Inputs", "Model", "Statistics", "Devices", "Console"), "target", "truth", "seed", "output"}
+    - {"ray"}
+)
+def stats(settings: Settings) -> None:
+    """Write statistics of each channel of a layer, over all images."""
+    from saliency_cli.batch.stats import stats
+
+    _over_images(stats, settings)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's output folder.")]) -> None:
+    """Rebuild report.html and results.csv, also for an interrupted run."""
+    from saliency_cli.report.build import build_report
+    from saliency_cli.store import paths
+    from saliency_cli.store.folder import OutputFolder
+
+    output = OutputFolder(folder)
+    if not output.has(paths.RUN_FILE):
+        raise UsageError(f"{folder} has no {paths.RUN_FILE}. Give the output folder of `saliency run`.")
+    with output.locked(), libraries_hushed(verbose=False):
+        page = build_report(output)
+    out.print(plain(page))
+
+
+@app.command()
+@takes_settings([*in_groups("Model"), "gpus", "seed", "json_summary", "verbose"])
+def inspect(settings: Settings) -> None:
+    """Show a model's weights, preprocessing, head and layers, and the visible GPUs."""
+    with libraries_hushed(settings.verbose):
+        from saliency_cli.batch.model import inspect_model
+
+        card = inspect_model(settings)
+    if settings.json_summary:
+        typer.echo(json.dumps(card))
+        return
+    print_table(out, [*describe.card_rows(card), *(("GPU", gpu) for gpu in card["gpus"] or ["none visible"])])
+    out.print()
+    print_table(out, card["usable_layers"].items(), "Usable with --layer", "Layout")
+
+
+@app.command()
+def models(pattern: Annotated[str | None, typer.Argument(help="Part of a name, or a glob.")] = None) -> None:
+    """List model names."""
+    from saliency_cli.models.load import model_names
+
+    if not (names := model_names(pattern)):
+        raise UsageError(f"No model matches {pattern!r}.{nearest(pattern or '', model_names(None))}")
+    typer.echo("\n".join(names))
+
+
+@app.command()
+def methods(name: Annotated[str | None, typer.Argument(help="A method or a metric.")] = None) -> None:
+    """List the methods and metrics, or show one with its options, cost and paper."""
+    if name is None:
+        describe.print_methods()
+        return
+    entries: dict[str, catalog.Method | catalog.Metric] = {**catalog.METHODS, **catalog.METRICS}
+    name = catalog.canonical(name, entries, "method")
+    describe.print_entry(name, entries[name])

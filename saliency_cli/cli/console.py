@@ -1,0 +1,48 @@
+"""The terminal. Names from files and models go through `plain`, so they stay text."""
+
+import logging
+import sys
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+out = Console(highlight=False, soft_wrap=True)
+err = Console(highlight=False, soft_wrap=True, stderr=True)
+
+
+def plain(text: object, style: str = "", *, lines: bool = False) -> Text:
+    """No markup, and control characters or undecodable bytes shown as escapes."""
+    encoding = sys.stderr.encoding or "utf-8"
+    shown = "".join(c if c.isprintable() or (lines and c == "\n") else ascii(c)[1:-1] for c in str(text))
+    return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def print_table(console: Console, rows: Iterable[Iterable[object]], *headings: str) -> None:
+    table = Table(box=None, show_header=bool(headings), pad_edge=False)
+    cells = [[plain(cell) for cell in row] for row in rows]
+    for column in range(len(cells[0]) if cells else 0):
+        style = "bold" if column == 0 and not headings else ""
+        table.add_column(headings[column] if headings else "", overflow="fold", style=style)
+    for row in cells:
+        table.add_row(*row)
+    # In a pipe or a log, a row stays on one line.
+    width = None if console.is_terminal else 1000
+    lines = console.render_lines(table, console.options.update(width=width or console.width), pad=False)
+    for line in lines:
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text)
+
+
+class LogToConsole(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            err.print(Text("Warning: ", "yellow") + plain(record.getMessage()))
+        else:
+            err.print(plain(record.getMessage(), "dim"))

@@ -1,0 +1,63 @@
+"""Command-line flags, made from the fields of Settings."""
+
+import inspect
+import typing
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from saliency_cli.settings import Settings, about
+from saliency_cli.settings.config import combine
+
+_CONFIG = typer.Option("--config", "-c", metavar="FILE", help="TOML with the same keys. Flags override it.")
+
+
+def in_groups(*groups: str) -> list[str]:
+    return [name for name in Settings.model_fields if about(name).group in groups]
+
+
+def takes_settings(names: Collection[str]) -> Callable[[Callable[[Settings], None]], Callable[..., None]]:
+    """Turn a function of Settings into a command with --config and a flag for each named field."""
+
+    def decorate(function: Callable[[Settings], None]) -> Callable[..., None]:
+        def command(config: Path | None, **flags: Any) -> None:
+            given = {_key(name): value for name, value in flags.items() if value not in (None, [], ())}
+            function(combine(config, given))
+
+        parameters = [_keyword(name, _annotation(name)) for name in Settings.model_fields if name in names]
+        parameters.append(_keyword("config", Annotated[Path | None, _CONFIG]))
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        command.__name__, command.__doc__ = function.__name__, function.__doc__
+        return command
+
+    return decorate
+
+
+def _key(name: str) -> str:
+    return Settings.model_fields[name].alias or name
+
+
+def _keyword(name: str, annotation: Any) -> inspect.Parameter:
+    # Every default is None, so that only the flags really given override the config file.
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _annotation(name: str) -> Any:
+    """Values stay text here: Settings parses them, as it does for the config file and Python."""
+    field, note = Settings.model_fields[name], about(name)
+    if name == "inputs":
+        return Annotated[list[str] | None, typer.Argument(metavar=note.metavar, help=note.help)]
+    flag, default = _key(name).replace("_", "-"), field.get_default(call_default_factory=True)
+    spellings = [f"--{flag}/--no-{flag}" if default is True else f"--{flag}", *filter(None, [note.short])]
+    if isinstance(default, bool):
+        return Annotated[bool | None, typer.Option(*spellings, help=note.help, rich_help_panel=note.group)]
+    shown = (
+        ",".join(default) if isinstance(default, tuple | dict) else "" if default is None else str(default)
+    )
+    text = f"{note.help} Default: {shown}." if shown else note.help
+    option = typer.Option(*spellings, metavar=note.metavar, help=text, rich_help_panel=note.group)
+    repeatable = typing.get_origin(field.annotation) in (tuple, dict) or name == "gpus"
+    return Annotated[list[str] | None, option] if repeatable else Annotated[str | None, option]

@@ -1,0 +1,65 @@
+"""How a command behaves as a process: its log, its signals and its exit code."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+
+from saliency_cli.cli.console import LogToConsole, err, plain
+from saliency_cli.errors import SaliencyError, gist
+
+log = logging.getLogger("saliency_cli")
+
+
+class Stopped(BaseException):
+    """Not an Exception, so nothing on the way mistakes it for an image's failure."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    for each in (signal.SIGINT, signal.SIGTERM):  # a second signal does not wait; the folder is safe anyway
+        signal.signal(each, lambda *_: os._exit(128 + number))
+    raise Stopped(number)
+
+
+@contextlib.contextmanager
+def well_behaved() -> Iterator[None]:
+    """Errors become one message and an exit code."""
+    before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    handler = LogToConsole()
+    log.addHandler(handler)
+    try:
+        yield
+    except Stopped as stopped:
+        err.print("Interrupted. The same command resumes.")
+        raise SystemExit(stopped.exit_code) from None
+    except Exception as error:
+        if log.isEnabledFor(logging.DEBUG):
+            err.print_exception()
+        expected = isinstance(error, SaliencyError)
+        message = str(error) if expected else f"{gist(error)}. Run again with -v to see where."
+        err.print(plain("Error: ", "bold red") + plain(message, lines=True))
+        raise SystemExit(error.exit_code if isinstance(error, SaliencyError) else 1) from None
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+@contextlib.contextmanager
+def libraries_hushed(verbose: bool) -> Iterator[None]:
+    """Keep stdout for our results, though torch's downloader and users' models print there."""
+    log.setLevel(logging.DEBUG if verbose else logging.WARNING)
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        if not verbose:
+            warnings.simplefilter("ignore")
+            os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+            os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        yield

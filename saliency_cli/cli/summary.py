@@ -1,0 +1,63 @@
+"""The few lines at the end of a run."""
+
+from itertools import groupby
+from typing import Any
+
+from saliency_cli.batch.summary import Summary
+from saliency_cli.catalog import METRICS
+from saliency_cli.cli.console import counted, err, out, plain, print_table
+
+_IMAGE_NOTES = {
+    "stretched": "had their range stretched to 8 bits",
+    "non_finite_pixels": "had NaN or infinite pixels",
+    "profile_ignored": "had a colour profile that could not be used",
+}
+
+
+def print_summary(summary: Summary) -> None:
+    if summary.predictions:
+        print_table(out, map(_prediction, summary.predictions), "Image", "Prediction", "Probability", "")
+    _print_ranking(summary)
+    if summary.accuracy is not None:
+        right = round(summary.accuracy * summary.labelled)
+        out.print(f"Accuracy {summary.accuracy:.1%} ({right:,} of {summary.labelled:,})")
+    if summary.skipped:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.skipped.items())
+        out.print(plain(f"Skipped: {reasons}"))
+    for flag, note in _IMAGE_NOTES.items():
+        if count := summary.flags.get(flag):
+            out.print(f"Flagged {flag}: {counted(count, 'map')} of images that {note}")
+    counts = [f"{summary.owed:,} to do" if summary.dry_run else f"{summary.done:,} done"]
+    counts += [f"{summary.already_done:,} already done"] if summary.already_done else []
+    counts += [f"{summary.failed:,} failed"] if summary.failed else []
+    ending = ". Dry run: nothing was written." if summary.dry_run else f" in {summary.seconds:.1f} s"
+    out.print(plain(f"{counted(summary.images, 'image')}: {', '.join(counts)}{ending}", "bold"))
+    for path in (summary.output, *summary.files):
+        out.print(plain(f"Output: {path}"))
+
+
+def print_failures(summary: Summary) -> None:
+    for failure in summary.failures:
+        err.print(plain("Failed: ", "red") + plain(f"{failure['image']}: {failure['message']}"))
+    if more := summary.failed - len(summary.failures):
+        err.print(f"...and {more:,} more.")
+
+
+def _prediction(row: dict[str, Any]) -> tuple[str, ...]:
+    wrong = row["truth"] and row["truth"]["class_index"] != row["class_index"]
+    remark = f"wrong: it is {row['truth']['label']}" if wrong else ""
+    return row["image"], row["label"], f"{row['probability']:.1%}", remark
+
+
+def _print_ranking(summary: Summary) -> None:
+    for (metric, target), scores in groupby(summary.ranking, lambda score: (score.metric, score.target)):
+        better = "higher" if metric in METRICS and METRICS[metric].higher_is_better else "lower"
+        out.print(plain(f"\n{metric}, target {target} ({better} is better)", "bold"))
+        rows = [(s.method, f"{s.mean:.3f}", _interval(s.low, s.high), f"{s.count:,}") for s in scores]
+        print_table(out, rows, "Method", "Mean", "95% interval", "Images")
+    if summary.ranking:
+        out.print()
+
+
+def _interval(low: float | None, high: float | None) -> str:
+    return "" if low is None or high is None else f"{low:.3f} to {high:.3f}"
