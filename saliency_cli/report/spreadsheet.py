@@ -1,0 +1,73 @@
+"""results.csv, and text that a spreadsheet shows as text."""
+
+import codecs
+import csv
+import json
+from collections.abc import Sequence
+from typing import IO, Any
+
+from saliency_cli.report.totals import truth_of
+from saliency_cli.store import paths
+from saliency_cli.store.folder import OutputFolder
+from saliency_cli.store.manifest import Record
+
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
+_COLUMNS = (
+    *("image", "method", "target", "status", "class_index", "label", "probability"),
+    *("prediction_index", "prediction", "prediction_probability"),
+    *("truth_index", "truth", "truth_probability", "correct", "flags", "error", "source"),
+)
+
+
+def printable(text: str) -> str:
+    """A file name's bytes that are not UTF-8 become \\xNN."""
+    try:
+        return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeEncodeError:  # half a surrogate pair, which Windows allows in a name
+        return text.encode(errors="backslashreplace").decode()
+
+
+def text_cell(text: str) -> str:
+    """An apostrophe goes before whatever a spreadsheet would run as a formula."""
+    is_formula = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(_FORMULA_STARTS)
+    return "'" * is_formula + printable(text)
+
+
+def _class_cells(entry: dict[str, Any] | None) -> list[Any]:
+    return [(entry or {}).get(field) for field in ("class_index", "label", "probability")]
+
+
+class Results:
+    """Rows wait in a file, since the columns of metrics and saved files are known only at the end."""
+
+    def __init__(self, spool: IO[str]) -> None:
+        self._spool = spool
+        self._metrics: set[str] = set()
+        self._kinds: set[str] = set()
+
+    def add(self, records: Sequence[Record]) -> None:
+        truth = truth_of(records)
+        for record in records:
+            prediction = record.get("prediction")
+            cells = [record[field] for field in _COLUMNS[:4]]
+            cells += _class_cells(record) + _class_cells(prediction) + _class_cells(truth)
+            cells += [
+                int(truth["class_index"] == prediction["class_index"]) if truth and prediction else None,
+                " ".join(record.get("flags") or ()),
+                (record.get("error") or {}).get("message"),
+                record["source"],
+            ]
+            metrics, files = record.get("metrics") or {}, record.get("files") or {}
+            self._metrics.update(metrics)
+            self._kinds.update(files)
+            self._spool.write(json.dumps([cells, metrics | files]) + "\n")
+
+    def write(self, folder: OutputFolder) -> None:
+        extras = [*sorted(self._metrics), *sorted(self._kinds)]
+        self._spool.seek(0)
+        with folder.open(paths.RESULTS) as file:
+            table = csv.writer(codecs.getwriter("utf-8-sig")(file))  # Excel needs the mark to read UTF-8
+            table.writerow([*_COLUMNS, *map(text_cell, extras)])
+            for cells, named in map(json.loads, self._spool):
+                row = [*cells, *map(named.get, extras)]
+                table.writerow([text_cell(cell) if isinstance(cell, str) else cell for cell in row])

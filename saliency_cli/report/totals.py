@@ -1,0 +1,140 @@
+"""Running totals over images: accuracy, flags and the ranking of methods. Shared by the summary and the report."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from saliency_cli.catalog import METRICS
+from saliency_cli.store.manifest import Record
+
+_Z = 1.959964
+_STUDENT = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}  # where the series in `_student` is too rough
+_FEWEST_TO_JUDGE = 10
+_NEAR_CHANCE = 0.15  # of the way from chance to perfect
+
+
+class Score(NamedTuple):
+    metric: str
+    target: str
+    method: str
+    mean: float
+    low: float  # low to high is the mean's 95% interval
+    high: float
+    count: int  # type: ignore[assignment]  # hides tuple.count
+
+
+def current(records: Sequence[Record]) -> list[Record]:
+    """Of one image's records, oldest first, those made from the file as it was last read."""
+    return [record for record in records if record.get("source_sha256") == records[-1].get("source_sha256")]
+
+
+def truth_of(records: Sequence[Record]) -> dict[str, Any] | None:
+    """A later run without --truth does not take away what an earlier one knew."""
+    return next((record["truth"] for record in reversed(records) if record.get("truth")), None)
+
+
+def wilson(hits: float, count: int) -> tuple[float, float]:
+    """The 95% interval of a proportion. It stays honest at 0% and 100%."""
+    centre = hits + _Z**2 / 2
+    reach = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4)
+    return max((centre - reach) / (count + _Z**2), 0.0), min((centre + reach) / (count + _Z**2), 1.0)
+
+
+def _student(freedom: int) -> float:
+    """Student's t at 97.5%, by its series in 1/freedom (Abramowitz and Stegun 26.7.5)."""
+    terms = (_Z, 2.372271, 2.822499, 2.555850, 1.589534)
+    return _STUDENT.get(freedom) or sum(term / freedom**power for power, term in enumerate(terms))
+
+
+@dataclass
+class _Sample:
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        step = value - self.mean
+        self.mean += step / self.count
+        self.squares += step * (value - self.mean)
+
+    def interval(self, metric: str) -> tuple[float, float]:
+        """Cut to the values that the metric can take, which are all that one image rules out."""
+        if metric == "pointing":
+            return wilson(min(max(self.mean, 0), 1) * self.count, self.count)
+        freedom = self.count - 1
+        reach = _student(freedom) * math.sqrt(self.squares / freedom / self.count) if freedom else math.inf
+        least = -1.0 if metric == "randomisation" else 0.0
+        return max(self.mean - reach, min(least, self.mean)), min(self.mean + reach, max(1.0, self.mean))
+
+
+class Totals:
+    def __init__(self, class_count: int) -> None:
+        self.class_count = class_count
+        self.images = 0  # the failed ones included
+        self.failed = 0
+        self.labelled = 0
+        self.correct = 0
+        self.flags: Counter[str] = Counter()  # maps, not images
+        self.confusion: Counter[tuple[int, int]] = Counter()  # (true, predicted)
+        self._samples: dict[tuple[str, str, str], _Sample] = defaultdict(_Sample)
+
+    def add(self, records: Sequence[Record]) -> None:
+        """Count one image."""
+        if not records:
+            return
+        done = [record for record in records if record["status"] == "ok"]
+        self.images += 1
+        self.failed += len(done) < len(records)
+        if truth := truth_of(done):
+            true, predicted = truth["class_index"], done[-1]["prediction"]["class_index"]
+            self.labelled += 1
+            self.correct += true == predicted
+            self.confusion[true, predicted] += 1
+        for record in done:
+            self.flags.update(record["flags"])
+            if "no_contrast" in record["flags"]:
+                continue  # there is no map to score
+            for metric, value in record["metrics"].items():
+                if metric in METRICS:
+                    self._samples[metric, record["target"], record["method"]].add(value)
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.correct / self.labelled if self.labelled else None
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of guessing: evenly, or each class as often as the model does, whichever is better."""
+        true, predicted = Counter[int](), Counter[int]()
+        for (row, column), count in self.confusion.items():
+            true[row] += count
+            predicted[column] += count
+        agreement = sum(count * predicted[index] for index, count in true.items())
+        return max(1 / self.class_count, agreement / self.labelled**2 if len(true) > 1 else 0)
+
+    @property
+    def near_chance(self) -> str | None:
+        accuracy, chance = self.accuracy or 0, self.chance
+        if self.labelled < _FEWEST_TO_JUDGE or accuracy > chance + _NEAR_CHANCE * (1 - chance):
+            return None
+        where = "below" if wilson(self.correct, self.labelled)[1] < chance else "near"
+        return (
+            f"Accuracy is {accuracy:.1%}, {where} chance ({chance:.1%}). Check the order of --classes, "
+            "the --weights, and the preprocessing (--input-size, --mean, --std)."
+        )
+
+    def ranking(self) -> list[Score]:
+        """Grouped by metric and target, with the best method of each group first."""
+        scores = [
+            Score(*key, sample.mean, *sample.interval(key[0]), sample.count)
+            for key, sample in self._samples.items()
+        ]
+
+        def place(score: Score) -> tuple[int, str, float, str]:
+            merit = score.mean if METRICS[score.metric].higher_is_better else -score.mean
+            return list(METRICS).index(score.metric), score.target, -merit, score.method
+
+        return sorted(scores, key=place)
