@@ -1,4 +1,4 @@
-"""Running totals over images: accuracy, flags and the ranking of methods. Shared by the summary and the report."""
+"""Accuracy, flags and the ranking of methods, counted alike for the summary and the report."""
 
 import math
 from collections import Counter, defaultdict

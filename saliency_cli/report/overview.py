@@ -1,0 +1,104 @@
+"""The figures at the top of the report, shaped for the template."""
+
+from collections import Counter
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from saliency_cli.catalog import CONTROL, METRICS
+from saliency_cli.report.averages import MeanCurves
+from saliency_cli.report.totals import Score, Totals
+from saliency_cli.store.runfile import RunFile
+
+_MATRIX_CLASSES, _PAIRS = 12, 10
+_UNSHOWN_SETTINGS = {"report", "overwrite", "dry_run", "json", "quiet", "verbose", "output", "ema_decay"}
+FLAG_MEANINGS = {
+    "blank": "the method found no evidence for the class, which is common for one that was not predicted",
+    "class_insensitive": "nearly the same for different classes, so they do not explain the choice",
+    "unconverged": "the attributions do not add up to the change in the logit; raise the steps",
+    "stretched": "the image's deep samples were stretched to 8 bits",
+    "windowed": "the DICOM file's own display window was applied",
+    "non_finite_pixels": "the image has NaN or infinite pixels",
+    "profile_ignored": "the image's colour profile could not be used",
+}
+
+
+class Pair(NamedTuple):
+    true: int
+    predicted: int
+    images: int
+    share: float  # of the true class
+
+
+def _pairs(totals: Totals) -> dict[tuple[int, int], Pair]:
+    sizes = Counter[int]()
+    for (true, _), count in totals.confusion.items():
+        sizes[true] += count
+    return {key: Pair(*key, count, count / sizes[key[0]]) for key, count in totals.confusion.items()}
+
+
+def confused_pairs(totals: Totals) -> list[Pair]:
+    mistakes = [pair for pair in _pairs(totals).values() if pair.true != pair.predicted]
+    return sorted(mistakes, key=lambda pair: (-pair.images, -pair.share, pair))[:_PAIRS]
+
+
+def confusion_matrix(totals: Totals) -> list[list[Pair]]:
+    """A row for each true class, or nothing if too many classes occur."""
+    pairs = _pairs(totals)
+    classes = sorted({index for key in pairs for index in key})
+    if len(classes) > _MATRIX_CLASSES:
+        return []
+    rows = sorted({true for true, _ in pairs})
+    return [[pairs.get((row, column), Pair(row, column, 0, 0)) for column in classes] for row in rows]
+
+
+def flag_counts(totals: Totals) -> list[tuple[str, int]]:
+    """Without the contrast maps of right predictions, which are blank by definition."""
+    expected = totals.flags["no_contrast"]
+    return (totals.flags - Counter(blank=expected, no_contrast=expected)).most_common()
+
+
+def verdict(score: Score, control: Score | None) -> str:
+    """Only intervals that do not overlap count as a difference."""
+    if score.method == CONTROL:
+        return "control"
+    if control is None:
+        return ""
+    if score.low <= control.high and control.low <= score.high:
+        return "unclear"
+    return "better" if (score.mean > control.mean) == METRICS[score.metric].higher_is_better else "worse"
+
+
+def rankings(totals: Totals, curves: MeanCurves) -> list[dict[str, Any]]:
+    tables = []
+    for (metric, target), group in groupby(totals.ranking(), lambda score: (score.metric, score.target)):
+        scores = list(group)
+        control = next((score for score in scores if score.method == CONTROL), None)
+        least = min(0, *(score.low for score in scores))
+        lines = curves.of(metric, target)
+        values = [value for line in lines.values() for value in line]
+        tables.append(
+            {
+                "metric": metric,
+                "target": target,
+                "about": METRICS[metric],
+                "rows": [(score, verdict(score, control)) for score in scores],
+                "least": least,
+                "span": max(score.high for score in scores) - least or 1,
+                "curves": lines,
+                "floor": min([0, *values]),
+                "ceiling": max([0.01, *values]),
+            }
+        )
+    return tables
+
+
+def settings_table(run: RunFile) -> dict[str, str]:
+    def words(value: Any) -> str:
+        return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    shown = {name: value for name, value in run.settings.items() if name not in _UNSHOWN_SETTINGS}
+    shown["option"] = [
+        f"{name}.{key}={value}" for name, own in run.options.items() for key, value in own.items()
+    ]
+    shown["libraries"] = [f"{name} {version}" for name, version in run.card["libraries"].items()]
+    return {name: words(value) for name, value in shown.items() if value not in (None, [])}
