@@ -8,7 +8,7 @@ from saliency_cli.store.runfile import Card
 
 
 class Progress:
-    """Hears a run's events and ignores them. The console overrides these; any thread may call the last two."""
+    """Hears a run's events and ignores them. The last two may come from any thread."""
 
     def loading(self, model: str) -> None: ...
 

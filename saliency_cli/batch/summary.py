@@ -15,7 +15,7 @@ FEW = 12  # predictions are listed up to this many images, and so many failures
 SOME_FAILED = 3
 _DOUBTS = {
     "blank": "blank: nothing speaks for that class at this layer, as is common for a class not predicted",
-    "class_insensitive": "nearly the same for different classes: they show what stands out, not why this class",
+    "class_insensitive": "nearly the same for different classes: they show what stands out, not why",
     "unconverged": "more than 5% off in completeness: raise --option integratedgradients.steps",
 }
 

@@ -122,7 +122,7 @@ class Manifest:
             self._writer.flush()
 
     def discard(self, outdated: Callable[[Record], bool]) -> None:
-        """Delete these records and their files. Files go first: a kill part-way leaves work owed, not wrong."""
+        """Delete these records and their files. Files go first, so a kill only leaves work owed."""
         with self.folder.open(paths.MANIFEST) as file:
             for record in self:
                 if outdated(record):

@@ -1,0 +1,38 @@
+import sys
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from saliency_cli.cli.app import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def saliency(monkeypatch, capsys):
+    """The command line, run in this process to spare the import of torch."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["saliency", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Finished(stopped.value.code or 0, *capsys.readouterr())
+
+    return run
