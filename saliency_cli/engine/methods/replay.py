@@ -1,0 +1,134 @@
+"""Record what a model computes from one tensor, to repeat only that on other values.
+
+Skip connections and functional code mean that "the modules after a layer" is not a model of its own.
+The torch calls that depend on the layer's output are, with everything else held as constants.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+# vmap loops over the operators that it cannot batch, attention among them. That is still correct.
+warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
+
+_READS_VALUES = {
+    "item",
+    "tolist",
+    "numpy",
+    "equal",
+    "allclose",
+    "__array__",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+}
+
+
+class _Slot(NamedTuple):
+    """Stands for a tensor that depends on the source."""
+
+    number: int
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    fills: list[int]  # a slot for each tensor that it returns
+    writes_to_constant: bool
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(change, item) for item in value)
+    if isinstance(value, dict):
+        return {key: _mapped(change, item) for key, item in value.items()}
+    return change(value)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+class Recording(TorchFunctionMode):
+    """Enter it around a forward pass, and call `start` with the source when that appears."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[_Call] = []
+        self._slots: dict[int, int] = {}
+        self._kept: list[Tensor] = []  # alive, so that no id is used twice
+        self._branches = False
+        self.autocast: torch.dtype | None = None
+
+    def start(self, source: Tensor) -> Tensor:
+        kind = source.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            self.autocast = torch.get_autocast_dtype(kind)
+        self._slot_for(source)
+        return source
+
+    @property
+    def elements(self) -> int:
+        """What one replayed row holds in memory."""
+        return sum(tensor.numel() for tensor in self._kept)
+
+    def reaches(self, result: Tensor) -> bool:
+        """False if the way from the source went through TorchScript, numpy or a test of a value."""
+        return id(result) in self._slots and not self._branches
+
+    def replay(self, sources: Tensor, result: Tensor) -> Tensor:
+        """What `result` would have been for each of a stack of sources."""
+
+        def one(source: Tensor) -> Tensor:
+            values = {0: source}
+            for call in self._calls:
+                args, kwargs = _mapped(
+                    lambda item: values[item.number] if isinstance(item, _Slot) else item,
+                    (call.args, call.kwargs),
+                )
+                if call.writes_to_constant:  # each row needs its own copy, which new_zeros gives under vmap
+                    args = (args[0] + source.new_zeros((), dtype=args[0].dtype), *args[1:])
+                values.update(zip(call.fills, _tensors(call.function(*args, **kwargs)), strict=True))
+            return values[self._slots[id(result)]]
+
+        if self.autocast is None:
+            return torch.vmap(one)(sources)
+        with torch.autocast(sources.device.type, self.autocast):
+            return torch.vmap(one)(sources)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not any(id(tensor) in self._slots for tensor in _tensors((args, kwargs))):
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        self._branches |= name in _READS_VALUES
+        in_place = name.endswith("_") and not name.endswith("__")
+        writes_to_constant = in_place and id(args[0]) not in self._slots
+        noted = _mapped(self._noted, (args, kwargs))
+        result = func(*args, **kwargs)
+        fills = [self._slot_for(tensor) for tensor in _tensors(result)]
+        if fills or name == "__setitem__":
+            self._calls.append(_Call(func, noted[0], noted[1], fills, writes_to_constant))
+        return result
+
+    def _noted(self, item: Any) -> Any:
+        if not isinstance(item, Tensor) or isinstance(item, nn.Parameter):
+            return item
+        # A constant is copied, because the model may yet overwrite it.
+        return _Slot(self._slots[id(item)]) if id(item) in self._slots else item.clone()
+
+    def _slot_for(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._slots:
+            self._slots[id(tensor)] = len(self._kept)
+            self._kept.append(tensor)
+        return self._slots[id(tensor)]
