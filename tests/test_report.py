@@ -1,0 +1,227 @@
+"""The report's numbers and files. test_report_page.py tests it in a browser."""
+
+import base64
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import stats
+
+from report_folders import HandMadeRun, spot
+from saliency_cli.errors import UsageError
+from saliency_cli.report import overview
+from saliency_cli.report.averages import MeanCurves, MeanMaps
+from saliency_cli.report.build import build_report
+from saliency_cli.report.spreadsheet import text_cell
+from saliency_cli.report.thumbnails import thumbnail
+from saliency_cli.report.totals import Score, Totals
+from saliency_cli.store.folder import OutputFolder
+from saliency_cli.store.paths import thumbnail_path
+
+
+@pytest.fixture
+def run(tmp_path):
+    return HandMadeRun(tmp_path)
+
+
+def totals_of(records, classes=3):
+    totals = Totals(classes)
+    for record in records:
+        totals.add([record])
+    return totals
+
+
+def rows_of(run):
+    with (run.out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_an_image_counts_once_and_its_flags_once_a_map(run):
+    totals = Totals(3)
+    totals.add([run.record("a", 1, 1, flags=["blank"]), run.record("a", None, 1, flags=["blank"])])
+    for record in (run.record("b", 1, 2), run.record("c"), run.failure("d")):
+        totals.add([record])
+    assert (totals.images, totals.failed, totals.labelled, totals.accuracy) == (4, 1, 2, 0.5)
+    assert totals.flags == {"blank": 2}
+    assert Totals(3).accuracy is None and Totals(3).near_chance is None
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 6, 7, 30, 500])
+def test_intervals_are_students(run, count):
+    values, record = np.random.default_rng(count).uniform(0.48, 0.52, count), run.record("a")
+    (score,) = totals_of(record | {"metrics": {"drop": value}} for value in values).ranking()
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert (score.mean, score.count) == (pytest.approx(values.mean()), count)
+    assert (score.low, score.high) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("hits", [0, 7, 12])
+def test_pointing_has_wilsons_interval(run, hits):
+    records = [run.record("a", metrics={"pointing": float(n < hits)}) for n in range(12)]
+    (score,) = totals_of(records).ranking()
+    expected = stats.binomtest(hits, 12).proportion_ci(method="wilson")
+    assert (score.low, score.high) == pytest.approx(expected, abs=1e-6)
+
+
+def test_one_image_rules_nothing_out(run):
+    scores = totals_of([run.record("a", metrics={"drop": 0.2, "randomisation": 0.1})]).ranking()
+    assert [(score.low, score.high) for score in scores] == [(0, 1), (-1, 1)]
+
+
+def test_ranking_follows_each_metrics_direction_and_skips_what_is_no_score(run):
+    records = [
+        run.record("a", method=method, metrics={"deletion": x, "insertion": x, "completeness_error": 1})
+        for method, x in (("gradcam", 0.2), ("random", 0.4))
+    ]
+    records.append(run.record("a", 0, target="contrast", flags=["no_contrast"], metrics={"deletion": 0}))
+    assert [(score.metric, score.method) for score in totals_of(records).ranking()] == [
+        *(("deletion", "gradcam"), ("deletion", "random")),
+        *(("insertion", "random"), ("insertion", "gradcam")),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("metric", "mean", "expected"),
+    [("deletion", 0.2, "better"), ("insertion", 0.2, "worse"), ("insertion", 0.65, "unclear")],
+)
+def test_only_separate_intervals_beat_the_control(metric, mean, expected):
+    control = Score(metric, "top1", "random", 0.5, 0.4, 0.6, 9)
+    assert (
+        overview.verdict(Score(metric, "top1", "rise", mean, mean - 0.1, mean + 0.1, 9), control) == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("pairs", "expected"),
+    [
+        ([(0, 0), (0, 1), (1, 0), (1, 1)] * 5, "50.0%, near chance (50.0%)"),
+        ([(0, 1), (1, 0)] * 10, "0.0%, below chance"),
+        ([(0, 0)] * 16 + [(1, 0)] * 4, "80.0%, near chance (80.0%)"),  # always the commoner class
+        ([(0, 0), (1, 1)] * 8 + [(0, 1), (1, 0)] * 2, None),
+        ([(0, 0)] * 20, None),
+        ([(0, 1)] * 3, None),
+    ],
+)
+def test_accuracy_near_chance_warns(run, pairs, expected):
+    warning = totals_of([run.record("a", *pair) for pair in pairs], classes=2).near_chance
+    assert expected in warning if expected else warning is None
+
+
+def test_many_classes_get_pairs_but_no_matrix(tmp_path):
+    run = HandMadeRun(tmp_path, classes=[f"c{index}" for index in range(20)])
+    pairs = [(index, index) for index in range(20)] + [(3, 4)] * 3 + [(5, 1)]
+    totals = totals_of([run.record("a", *pair) for pair in pairs], 20)
+    assert overview.confusion_matrix(totals) == []
+    assert overview.confused_pairs(totals) == [(3, 4, 3, 0.75), (5, 1, 1, 0.5)]
+
+
+def levels_of(mean):
+    return np.frombuffer(base64.b64decode(mean["sketch"]["levels"]), np.uint8).reshape(7, 7)
+
+
+def test_a_mean_map_weighs_images_alike_and_leaves_out_blanks(run):
+    means = MeanMaps()
+    for raw in (spot(0, 6), spot(0, 6), spot(0, 6), 100 * spot(3, 3)):
+        means.add(run.record("a", raw=raw))
+    means.add(run.record("a", raw=0 * spot(0, 0), flags=["blank"]))
+    means.add(run.record("a", predicted=2, raw=np.ones((7, 7), np.float32)))
+    ants, wasps = means.of("gradcam", "top1")
+    np.testing.assert_array_equal(levels_of(ants), 255 * spot(0, 6) + 85 * spot(3, 3))
+    assert (ants["count"], wasps["index"], wasps["border"]) == (4, 2, pytest.approx(1 - 0.8**2))
+
+
+def test_signed_maps_cancel_in_the_mean(run):
+    means = MeanMaps()
+    for raw in (spot(1, 1) - spot(5, 5), -spot(1, 1) - spot(5, 5)):
+        means.add(run.record("a", raw=raw, method="occlusion"))
+    levels = levels_of(means.of("occlusion", "top1")[0])
+    np.testing.assert_allclose(levels, 127.5 * (1 - spot(5, 5)), atol=1)
+
+
+def test_curves_of_different_lengths_share_a_mean(run):
+    curves = MeanCurves()
+    for curve in ([1, 0], [1, 0.1, 0.2]):
+        curves.add(run.record("a", curves={"deletion": curve}))
+    assert curves.of("deletion", "top1") == {"gradcam": pytest.approx([1, 0.3, 0.1])}
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\tx", "\rx", "  =1", "\uff1d1"])
+def test_formulas_become_text(text):
+    assert text_cell(text) == "'" + text
+
+
+def test_results_hold_a_row_for_each_record(tmp_path):
+    run = HandMadeRun(tmp_path, classes=["=1+1", 'a,"b"\nc'])
+    run.build(
+        [
+            run.record("-é.jpg", 1, 0, 0.75, metrics={"randomisation": -0.25}, files={"raw": "x.npy"}),
+            run.record("-é.jpg", method="rise", flags=["blank", "stretched"]),
+            run.failure(os.fsdecode(b"\xff.jpg")),
+        ]
+    )
+    first, second, failed = rows_of(run)
+    expected = {
+        "image": "'-é.jpg",
+        "prediction": "'=1+1",
+        "prediction_probability": "0.75",
+        "truth": 'a,"b"\nc',
+        "correct": "0",
+        "randomisation": "-0.25",
+        "raw": "x.npy",
+    }
+    assert expected.items() <= first.items()
+    assert (second["truth_index"], second["flags"], second["randomisation"]) == ("1", "blank stretched", "")
+    assert (failed["image"], failed["error"], failed["correct"]) == ("\\xff.jpg", "The file is empty.", "")
+
+
+def test_a_rebuild_leaves_nothing_of_a_photo_that_changed(run):
+    old = run.record("a", 0, method="rise")
+    run.build([old])
+    before = set(run.out.glob("report_files/**/*.*"))
+    new = run.record("a", 0, 1, raw=spot(0, 0), **run.photo("a", "red"))
+    run.build([new])
+    assert [row["method"] for row in rows_of(run)] == ["gradcam"]
+    assert (run.out / thumbnail_path(new["source_sha256"])).exists()
+    assert before and not any(path.exists() for path in before)
+
+
+def test_a_changed_source_is_never_shown_under_an_old_map(run, caplog):
+    record = run.record("a")
+    run.photo("a", "red")
+    assert "moved or changed since the run: 1" in run.build([record]).read_text()
+    assert "moved or changed" in caplog.text
+    assert not list(run.out.rglob("*.jpg"))
+
+
+def test_an_interrupted_run_has_a_report(run):
+    assert "No image is finished yet" in run.build().read_text()
+    whole = json.dumps(run.record("a")) + "\n"
+    (run.out / "manifest.jsonl").write_text(whole + whole.replace('"a"', '"b"')[:-40])
+    build_report(run.folder)
+    assert [row["image"] for row in rows_of(run)] == ["a"]
+
+
+def test_a_wrong_folder_or_an_edited_manifest_is_a_usage_error(run):
+    with pytest.raises(UsageError, match=r"no run\.json"):
+        build_report(OutputFolder(run.inputs))
+    with pytest.raises(UsageError, match="lacks a field"):
+        run.build([run.record("a", prediction=None)])
+
+
+def test_a_thumbnail_is_small_and_carries_no_metadata():
+    picture = Image.new("RGB", (4000, 1000), "red")
+    picture.info["comment"] = b"private"
+    data = thumbnail(picture)
+    assert Image.open(io.BytesIO(data)).size == (384, 96)
+    assert b"private" not in data
+
+
+def test_building_needs_no_torch():
+    code = "import sys, saliency_cli.report.build; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
