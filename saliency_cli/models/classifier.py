@@ -102,21 +102,28 @@ def read_logits(model: nn.Module, x: Tensor, head: Head) -> Tensor:
     return logits.reshape(scores.shape)
 
 
-def find_head(model: nn.Module, x: Tensor, kind: str = "auto") -> tuple[Head, Tensor]:
+def find_head(model: nn.Module, x: Tensor, kind: str = "auto", warn: bool = True) -> tuple[Head, Tensor]:
     """The head and the logits, from one forward pass."""
     if kind not in ("auto", "softmax", "sigmoid"):
         raise UsageError(f"The head must be auto, softmax or sigmoid, not {kind!r}.")
-    with _Squashings() as seen:
-        logits, *others = _scores(model(x), len(x))
+    try:
+        with _Squashings() as seen:
+            output = model(x)
+    except Exception as error:
+        raise UsageError(
+            f"The model fails on an input of {'x'.join(map(str, x.shape[1:]))} ({gist(error)}). "
+            "Check the input's size (--input-size) and channels (one --mean value each)."
+        ) from error
+    logits, *others = _scores(output, len(x))
     outputs, final_op = logits.shape[1], None
-    if any(other.shape != logits.shape for other in others):
+    if warn and any(other.shape != logits.shape for other in others):
         log.warning(
             f"The model has several outputs; the first, with {outputs} values per image, is explained. "
             "To choose another, return it alone or under the key 'logits'."
         )
     if beneath := seen.giving(logits):
         final_op, logits = beneath[-1][0], beneath[-1][1].reshape(logits.shape)
-    elif outputs > 1 and (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-5).all():
+    elif warn and outputs > 1 and (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-5).all():
         log.warning(
             "The model seems to return probabilities, and no final softmax was found to look beneath. "
             "Gradients and probabilities will be off: make it return logits."

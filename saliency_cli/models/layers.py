@@ -41,7 +41,8 @@ def require_spatial(layers: Sequence[Layer], survey: Survey) -> None:
         if layer.layout is None:
             output = f"{'x'.join(map(str, layer.shape))} values" if layer.shape else "no tensor"
             raise UsageError(
-                f"The layer {layer.name!r} has no spatial layout: it gives {output} per image.{_advice(survey)}"
+                f"The layer {layer.name!r} has no spatial layout: it gives {output} per image."
+                f"{_advice(survey)}"
             )
         if not layer.has_gradient:
             raise UsageError(

@@ -71,7 +71,7 @@ class LayoutReader:
         return layout if layout and math.prod(layout.grid) > 1 else None
 
     def _grids(self) -> list[Grid]:
-        """Most certain first: the latest seen, what halving makes of those, what patches make of the input."""
+        """Most certain first: the latest seen, then halvings of those, then the input cut into patches."""
         seen = self._seen[::-1]
         halved = [
             tuple(max(1, rounded(side / 2**times)) for side in grid)

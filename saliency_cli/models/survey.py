@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from saliency_cli.errors import SaliencyError, UsageError, gist
+from saliency_cli.errors import SaliencyError, UsageError
 from saliency_cli.models.classifier import Head, find_head, private_copy
 from saliency_cli.models.layout import Layout, LayoutReader
 
@@ -66,16 +66,8 @@ def survey(model: nn.Module, shape: tuple[int, ...], head: str = "auto") -> Surv
         example = torch.from_numpy(noise).to(torch.float64 if double else torch.float32)
         inputs = example.clone().requires_grad_()
         watcher = _Watcher(model, tuple(shape[1:]))
-        try:
-            with watcher.hooks():
-                found, logits = find_head(model, inputs.clone(), head)
-        except SaliencyError:
-            raise
-        except Exception as error:
-            raise UsageError(
-                f"The model fails on an input of {'x'.join(map(str, shape))} ({gist(error)}). "
-                "Check the input's size (--input-size) and channels (one --mean value each)."
-            ) from error
+        with watcher.hooks():
+            found, logits = find_head(model, inputs.clone(), head)
         if not logits.isfinite().all():
             raise SaliencyError("The model's outputs are not finite. Check the weights for NaN.")
         gradient = watcher.backward(logits, inputs)

@@ -1,0 +1,30 @@
+"""Where models come from. Each source has a `build(name, request) -> Built`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import nn
+
+from saliency_cli.imaging.geometry import Preprocessing
+from saliency_cli.models.checkpoints import Checkpoint
+from saliency_cli.settings import Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    published: str | None  # "auto" or a weights name; None asks for the bare architecture
+    checkpoint: Checkpoint | None  # what the caller is about to load into it
+
+
+@dataclass
+class Built:
+    module: nn.Module
+    preprocessing: Preprocessing
+    class_names: list[str] = field(default_factory=list)
+    head: Literal["auto", "softmax", "sigmoid"] = "auto"
+    published: str = "auto"  # the name of the published weights that it holds
+    preprocessing_is_a_guess: bool = False
+    notes: list[str] = field(default_factory=list)
+    libraries: tuple[str, ...] = ()
+    import_paths: list[str] = field(default_factory=list)

@@ -1,0 +1,71 @@
+"""timm's classifiers, by name or from a repository in timm's format."""
+
+from typing import Any
+
+from saliency_cli.classes import names_from_data
+from saliency_cli.errors import UsageError, import_extra, nearest
+from saliency_cli.models import hub
+from saliency_cli.models.preprocessing import from_timm_config
+from saliency_cli.models.sources import Built, Request
+
+
+def names() -> list[str]:
+    return import_extra("timm", "timm").list_models()
+
+
+def build(name: str, request: Request) -> Built:
+    if "/" in name:
+        return build_from_repo(name.removeprefix("hf-hub:").removeprefix("hf_hub:"), request)
+    timm = import_extra("timm", "timm")
+    if not timm.is_model(name):
+        raise UsageError(f"timm has no model {name!r}.{nearest(name, names())} See `saliency models timm:`.")
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        raise UsageError(f"timm has no weights {name!r}.{nearest(name, tagged)}") from error
+    if request.published and not (config and config.has_weights):
+        raise UsageError(f"timm publishes no weights for {name}. Give --weights a checkpoint file.")
+    config = config.to_dict() if config else {}
+    # A checkpoint may add a head to weights that were published without one.
+    options = {} if request.published or config.get("num_classes", 1) else {"num_classes": 1000}
+    repo = config.get("hf_hub_id") if not config.get("hf_hub_filename") else None
+    return _create(name, config, options, repo, request)
+
+
+def build_from_repo(repo: str, request: Request) -> Built:
+    saved = hub.read_config(repo)
+    if "architecture" not in saved:
+        raise UsageError(f"{repo} is not in timm's format. Try --model hf:{repo}")
+    config = {**saved.get("pretrained_cfg", {})}
+    config |= {key: saved[key] for key in ("num_classes", "label_names") if key in saved}
+    options = {
+        **saved.get("model_args", {}),
+        "pretrained_cfg": config,
+        "num_classes": config.get("num_classes"),
+    }
+    return _create(saved["architecture"], config, options, repo, request)
+
+
+def _create(
+    name: str, config: dict[str, Any], options: dict[str, Any], repo: str | None, request: Request
+) -> Built:
+    timm = import_extra("timm", "timm")
+    if request.published and config.get("num_classes") == 0:
+        raise UsageError(f"{name} has no trained head: it gives features, not classes. Choose a classifier.")
+    if request.published and repo:
+        options["pretrained_cfg_overlay"] = {"file": str(hub.weights_file(repo)), "custom_load": False}
+    if (size := request.settings.input_size) and config.get("fixed_input_size"):
+        options["img_size"] = size[0] if size[0] == size[-1] else size
+    module = timm.create_model(name, pretrained=request.published is not None, **options)
+    config = module.pretrained_cfg
+    class_names = []
+    if labels := config.get("label_names"):
+        class_names = names_from_data(labels)
+    elif subset := timm.data.infer_imagenet_subset(module):
+        info = timm.data.ImageNetInfo(subset)
+        class_names = [info.index_to_description(index) for index in range(info.num_classes())]
+    built = Built(module, from_timm_config(config), class_names, libraries=("timm",))
+    if config.get("crop_mode") == "border":
+        built.notes.append("timm pads photos for this model. --fit pad does the same.")
+    return built

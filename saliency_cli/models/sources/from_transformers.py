@@ -1,0 +1,138 @@
+"""Hugging Face image classifiers, from the Hub or a folder. Code that comes with a model is never run."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from saliency_cli.errors import SaliencyError, UsageError, first_few, import_extra
+from saliency_cli.imaging.geometry import Preprocessing, model_input, place
+from saliency_cli.models import hub
+from saliency_cli.models.preprocessing import IMAGENET, resized
+from saliency_cli.models.sources import Built, Request, from_timm
+
+log = logging.getLogger(__name__)
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_CONVNEXT_WARPS_FROM = 384  # pixels
+_MOST_MEAN_DIFFERENCE = 2 / 255
+
+
+def build(name: str, request: Request) -> Built:
+    repo = str(Path(name).expanduser()) if name.startswith("~") else name
+    saved = hub.read_config(repo)
+    if not saved:
+        raise SaliencyError(f"{repo} has no config.json. Give the folder that save_pretrained wrote.")
+    if "architecture" in saved and "model_type" not in saved:
+        return from_timm.build_from_repo(repo, request)
+    transformers = import_extra("transformers", "hf")
+    with _quiet(transformers):
+        if saved.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise SaliencyError(
+                f"transformers does not know {repo}'s architecture, and a model's own code is never run. "
+                "Upgrade transformers, or load it yourself in a factory: --model py:FILE.py:FACTORY"
+            )
+        config = _local_first(transformers.AutoConfig, repo)
+        module = _classifier(transformers.AutoModelForImageClassification, repo, config, request)
+        has_processor = hub.find_file(repo, _PROCESSOR_FILES) is not None
+        if has_processor:
+            how = _preprocessing(_local_first(transformers.AutoImageProcessor, repo))
+        else:
+            how = resized(IMAGENET, tuple(np.atleast_1d(getattr(config, "image_size", 224)).tolist()))
+    class_names = [str(config.id2label[index]) for index in sorted(config.id2label)]
+    return Built(
+        module,
+        how,
+        [] if all(re.fullmatch(r"LABEL_\d+", label) for label in class_names) else class_names,
+        head="sigmoid" if getattr(config, "problem_type", None) == "multi_label_classification" else "auto",
+        preprocessing_is_a_guess=not has_processor,
+        libraries=("transformers",),
+    )
+
+
+def _classifier(auto: Any, repo: str, config: Any, request: Request) -> torch.nn.Module:
+    if type(config) not in auto._model_mapping:
+        raise UsageError(f"{repo} is a {config.model_type} model, not an image classifier.")
+    if request.published is None:
+        return auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
+    module, report = _local_first(auto, repo, output_loading_info=True, dtype=torch.float32)
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(
+            f"{repo} has no trained head: {first_few(missing)} would be random. "
+            "Choose a model that was fine-tuned for image classification."
+        )
+    return module
+
+
+def _local_first(auto: Any, repo: str, **options: Any) -> Any:
+    with suppress(OSError):
+        return auto.from_pretrained(repo, local_files_only=True, trust_remote_code=False, **options)
+    return auto.from_pretrained(repo, trust_remote_code=False, **options)
+
+
+@contextmanager
+def _quiet(transformers: Any) -> Iterator[None]:
+    """Its load reports and progress bars would break into ours."""
+    logs = transformers.logging
+    level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(level)
+        if had_bars:
+            logs.enable_progress_bar()
+
+
+def _preprocessing(processor: Any) -> Preprocessing:
+    """Read from the processor's settings, then checked against what the processor does."""
+    ramps = np.stack(np.meshgrid(np.arange(500), np.arange(375)), -1) @ [[0.05, 0, 0.02], [0, 0.05, 0.03]]
+    photo = Image.fromarray((127.5 + 127.5 * np.sin(ramps)).astype(np.uint8))
+    theirs = processor(photo, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
+    how = _read_processor(processor.to_dict(), theirs.shape[:2])
+    ours = model_input(photo, place(photo.size, how), how) / 255
+    if (
+        ours.shape != theirs.shape
+        or np.abs(theirs * how.std + how.mean - ours).mean() > _MOST_MEAN_DIFFERENCE
+    ):
+        log.warning(
+            f"The model's image processor does something other than: {how}. Predictions may differ from "
+            "transformers'. --resize, --input-size, --mean and --std adjust it."
+        )
+    return how
+
+
+def _read_processor(options: dict[str, Any], input_size: tuple[int, int]) -> Preprocessing:
+    size = dict(options.get("size") or {})
+    resize: tuple[int, ...] = input_size
+    if size.get("height"):
+        resize = (size["height"], size["width"])
+    elif side := size.get("shortest_edge"):
+        share = options.get("crop_pct")
+        warps = share and side >= _CONVNEXT_WARPS_FROM
+        resize = input_size if warps else (int(side / (share or 1)),)
+    normalises = options.get("do_normalize") and options.get("image_mean") is not None
+    scale = 255 * (options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1)
+    mean, std = (
+        tuple(
+            round(float(value) / scale, 8)
+            for value in np.broadcast_to(options[key] if normalises else plain, 3)
+        )
+        for key, plain in (("image_mean", 0), ("image_std", 1))
+    )
+    return Preprocessing(
+        input_size,
+        resize,
+        mean,
+        std,
+        interpolation=Image.Resampling(options.get("resample", Image.Resampling.BILINEAR)).name.lower(),
+        crop_rounds_down=True,
+        bgr=bool(options.get("do_flip_channel_order")),
+    )
