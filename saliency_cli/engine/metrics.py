@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from saliency_cli.catalog import Kind
-from saliency_cli.engine.methods.spatial import blurred, peaks, resized, spread
 from saliency_cli.engine.methods.sweeps import per_image
 from saliency_cli.engine.probe import Probe
+from saliency_cli.engine.spatial import blurred, peaks, resized, spread
 from saliency_cli.models.classifier import private_copy
 
 _BORDER = 0.1  # of each side
@@ -108,14 +108,14 @@ def _centred_ranks(values: Tensor) -> Tensor:
 
 
 def _rank_correlation(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Spearman's. A map that turns blank did follow the model, and scores 0; one that was blank has no score."""
+    """Spearman's. A map that turns blank did follow the model, and scores 0. A blank one has no score."""
     a, b = _centred_ranks(ours), _centred_ranks(theirs)
     correlation = (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1).clamp_min(1e-12))
     return correlation.clamp(-1, 1).masked_fill(~theirs.isfinite().all(1), math.nan)
 
 
 def randomise_upper_layers(model: nn.Module, call_order: Sequence[str], seed: int) -> nn.Module:
-    """A copy in which the later half of the weight matrices and kernels are Gaussian noise of the same size."""
+    """A copy in which the later half of the matrices and kernels are Gaussian noise of the same size."""
     copy = private_copy(model)
     modules = dict(copy.named_modules())
     weights = [

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from saliency_cli.engine.methods.spatial import peaks, resized
+from saliency_cli.engine.spatial import peaks, resized
 from saliency_cli.models.survey import Layer
 
 Shape = tuple[int, ...]
@@ -19,6 +20,7 @@ _SCALES += [(scale / 7, mirrored) for scale in (12, 8, 9, 11, 13) for mirrored i
 # In cells of the layer's grid, as (down, across): patches are then cut at other places.
 _SHIFTS = [(0, 0), (0.5, 0.5), (-0.5, -0.5), (0, 0), (0.5, -0.5), (-0.5, 0.5), (0.25, 0.25), (-0.25, -0.25)]
 _SHIFTS += [(0, 0.5), (0.5, 0), (0, -0.5), (-0.5, 0), (0.25, -0.25), (-0.25, 0.25), (0.25, 0), (0, 0.25)]
+_OFFSETS = (0, 0.125, -0.125, 0.25, -0.25)  # in cells
 _COARSEST_STRIDE = 32  # sizes stay multiples of it, so that every stage of a usual backbone divides evenly
 
 
@@ -31,24 +33,27 @@ class View:
     shift: tuple[float, ...] = ()
 
     def apply(self, inputs: Tensor) -> Tensor:
-        planes = _moved(resized(inputs.flatten(0, 1), self.shape[1:]), self.shift)
+        planes = _sampled(inputs.flatten(0, 1), self.shape[1:], self.shift or [0] * (inputs.ndim - 2))
         return (planes.flip(-1) if self.mirrored else planes).reshape(len(inputs), *self.shape)
 
-    def undo(self, maps: Tensor, size: Shape) -> Tensor:
-        """This view's maps, laid over the unchanged input at the given resolution."""
-        maps = resized(maps, size)
-        return _moved(maps.flip(-1) if self.mirrored else maps, [-share for share in self.shift])
+    def undo(self, maps: Tensor, size: Shape, offset: float = 0) -> Tensor:
+        """This view's maps over the unchanged input, if they lie `offset` cells too far along every axis."""
+        shift = list(self.shift or [0] * len(size))
+        if self.mirrored:
+            shift[-1] *= -1
+        back = [-share - offset / cells for share, cells in zip(shift, maps.shape[1:], strict=True)]
+        maps = _sampled(maps, size, back)
+        return maps.flip(-1) if self.mirrored else maps
 
 
-def _moved(planes: Tensor, shift: Sequence[float]) -> Tensor:
-    """(N, *spatial) moved by a share of each side, with the edges repeated."""
-    for axis, share in enumerate(shift, 1):
+def _sampled(planes: Tensor, size: Shape, shift: Sequence[float]) -> Tensor:
+    """(N, *spatial) resized and moved by a share of each side in one linear step, with the edges repeated."""
+    for axis, (count, share) in enumerate(zip(size, shift, strict=True), 1):
         side = planes.shape[axis]
-        places = (torch.arange(side, dtype=torch.float64) - share * side).clamp(0, side - 1)
-        below, above = (
-            planes.index_select(axis, near.long().to(planes.device))
-            for near in (places.floor(), places.ceil())
-        )
+        centres = (torch.arange(count, dtype=torch.float64) + 0.5) / count
+        places = ((centres - share) * side - 0.5).clamp(0, side - 1)
+        below = planes.index_select(axis, places.floor().long().to(planes.device))
+        above = planes.index_select(axis, places.ceil().long().to(planes.device))
         planes = below.lerp(above, places.frac().to(planes).reshape(-1, *[1] * (planes.ndim - axis - 1)))
     return planes
 
@@ -83,11 +88,26 @@ def _shifted(shape: Shape, grid: Shape) -> Iterator[View]:
 
 
 def merge_views(views: Sequence[View], maps: Sequence[Tensor]) -> Tensor:
-    """The mean of the views' maps, at twice the finest of their resolutions."""
+    """The mean of the views' maps, at twice the finest of their resolutions and with a peak of 1.
+
+    Padded strides put a map a fraction of a cell off its object: down and to the right in a ResNet, the
+    other way under TensorFlow's padding. Mirrors and scales move that error, so the offset at which an
+    image's views agree best reveals it, for any architecture.
+    """
     if len(maps) == 1:
         return maps[0]
     size = tuple(min(2 * cells, side) for cells, side in zip(_finest(maps), views[0].shape[1:], strict=True))
-    return fuse([view.undo(each, size) for view, each in zip(views, maps, strict=True)])
+
+    def mean_at(offset: float) -> Tensor:
+        laid = [view.undo(each / peaks(each), size, offset) for view, each in zip(views, maps, strict=True)]
+        return functional.normalize(torch.stack(laid).flatten(2), dim=2).mean(0)
+
+    means = torch.stack([mean_at(offset) for offset in _OFFSETS], 1)
+    agreement = means.norm(dim=2)  # a mean of unit vectors is longest when they are alike
+    # The smallest offset among equals: with one view that is not blank, rounding alone would choose.
+    best = (agreement >= agreement.amax(1, keepdim=True) - 1e-5).int().argmax(1)
+    merged = means[torch.arange(len(best)).to(best.device), best].unflatten(1, size)
+    return merged / peaks(merged)
 
 
 def fuse(maps: Sequence[Tensor]) -> Tensor:

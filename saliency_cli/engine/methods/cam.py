@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from saliency_cli.engine.methods.spatial import resized, spread
 from saliency_cli.engine.methods.sweeps import once_for_all_targets
 from saliency_cli.engine.probe import Probe
+from saliency_cli.engine.spatial import resized, spread
 
 
 def weighted(weights: Tensor, activations: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from saliency_cli.engine.methods.cam import gradcam
-from saliency_cli.engine.methods.spatial import blurred, resized, spread
 from saliency_cli.engine.methods.sweeps import per_image
 from saliency_cli.engine.probe import Probe
+from saliency_cli.engine.spatial import blurred, resized, spread
 
 
 def _magnitude(gradients: Tensor) -> Tensor:

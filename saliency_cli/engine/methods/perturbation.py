@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from saliency_cli.engine.methods.spatial import resized
 from saliency_cli.engine.methods.sweeps import once_for_all_targets, per_image
 from saliency_cli.engine.probe import Probe
+from saliency_cli.engine.spatial import resized
 
 
 def occlusion(probe: Probe, patch: int, stride: int) -> Tensor:
@@ -45,7 +45,7 @@ def rise(probe: Probe, masks: int, grid: int, keep: float) -> Tensor:
             probabilities = probe.probabilities_of(probe.evaluate(image * shown[:, None]))
             total = total + torch.tensordot(probe.aim_all(probabilities, row).T, shown, 1)
             covered = covered + shown.sum(0)
-        # The paper divides by the expected coverage, masks * keep, which leaves the masks' own noise in the map.
+        # The paper divides by the expected coverage, which leaves the masks' own noise in the map.
         return total / covered.clamp_min(1e-12)
 
     return once_for_all_targets(probe, mean_probabilities)

@@ -1,0 +1,123 @@
+"""What holds for every method in the catalog."""
+
+import inspect
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+
+import simulated_gpus
+from method_models import assert_same, explainer, images, resnet, seeded, vit
+from saliency_cli.catalog import METHODS
+from saliency_cli.engine.methods import FUNCTIONS
+
+QUICK = {"smoothgrad.samples": 5, "integratedgradients.steps": 6, "rise.masks": 11, "occlusion.patch": 12}
+every_method = pytest.mark.parametrize("method", METHODS)
+
+
+def case(method):
+    """A model that suits the method, its layer, and a batch. In float64, differences are logic's."""
+    if method == "rollout":
+        return vit().double(), "auto", images(5, (24, 24)).double()
+    return resnet().double(), "middle", images(5).double()
+
+
+@cache
+def alone(method):
+    model, layer, batch = case(method)
+    return explainer(model, layer).explain(batch, method, options=QUICK)[method]
+
+
+def test_functions_take_the_catalogs_options():
+    taken = {name: set(inspect.signature(function).parameters) for name, function in FUNCTIONS.items()}
+    assert taken == {name: {"probe", *method.options} for name, method in METHODS.items()}
+
+
+@every_method
+def test_maps_are_finite_and_say_something(method):
+    maps = alone(method)
+    assert maps.ndim == 3 and maps.isfinite().all()
+    assert (maps.flatten(1).std(1) > 0).all()
+    assert METHODS[method].kind.startswith("signed") or maps.min() >= 0
+
+
+@pytest.mark.parametrize(
+    "methods", [[name for name in METHODS if name != "rollout"], ["gradcam", "rollout", "ablationcam"]]
+)
+def test_alone_equals_shared(methods):
+    model, layer, batch = case(methods[1])
+    shared = explainer(model, layer).explain(batch, methods, options=QUICK)
+    for method in methods:
+        assert_same(
+            shared[method], explainer(model, layer).explain(batch, method, options=QUICK)[method], 1e-9
+        )
+
+
+@every_method
+def test_a_batch_of_one_in_chunks_of_one_equals_a_batch_of_many(method):
+    model, layer, batch = case(method)
+    single = explainer(model, layer, batch_size=1).explain(batch[3:4], method, options=QUICK)[method]
+    assert_same(single, alone(method)[3:4], 1e-9)
+
+
+@every_method
+def test_four_simulated_gpus_equal_one_device(method):
+    model, layer, batch = case(method)
+    with simulated_gpus.simulate(4):
+        maps = explainer(model, layer, gpus=[0, 1, 2, 3]).explain(batch, method, options=QUICK)[method]
+    assert_same(maps, alone(method), 1e-9)
+
+
+@pytest.mark.cuda
+@every_method
+def test_four_replicas_on_a_real_gpu_equal_the_cpu(method):
+    model, layer, batch = case(method)
+    maps = explainer(model, layer, gpus=[0, 0, 0, 0]).explain(batch, method, options=QUICK)[method]
+    assert_same(maps, alone(method), 1e-7)
+
+
+@every_method
+def test_no_hook_or_mode_is_left_and_a_second_call_agrees(method):
+    model, layer, batch = case(method)
+    explaining = explainer(model, layer)
+    explaining.explain(batch[:1], method, options=QUICK)
+    assert_same(explaining.explain(batch[1:2], method, options=QUICK)[method], alone(method)[1:2], 1e-9)
+    assert not any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in model.modules())
+    assert not torch.overrides.has_torch_function((batch,))
+
+
+@every_method
+def test_an_image_of_nans_spoils_only_its_own_row(method):
+    model, layer, batch = case(method)
+    batch[0] = torch.nan
+    maps = explainer(model, layer).explain(batch[:2], method, options=QUICK)[method]
+    assert_same(maps[1], alone(method)[1], 1e-9)
+
+
+@every_method
+def test_bfloat16_gives_finite_float32_maps(method):
+    model, layer, batch = case(method)
+    explaining = explainer(model.float(), layer, precision="bf16")
+    maps = explaining.explain(batch[:1].float(), method, options=QUICK)[method]
+    assert maps.dtype == torch.float32 and maps.isfinite().all() and maps.any()
+
+
+@pytest.mark.parametrize(("convolution", "size"), [(nn.Conv1d, (14,)), (nn.Conv3d, (4, 6, 8))])
+def test_signals_and_volumes_get_maps_of_their_own_rank(convolution, size):
+    def make():
+        cells = 4 * torch.Size(side // 2 for side in size).numel()
+        return nn.Sequential(convolution(2, 4, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(cells, 3))
+
+    methods = [name for name in METHODS if name != "rollout"]
+    maps = explainer(seeded(make), "1").explain(images(2, size, 2), methods, options=QUICK)
+    for method in set(methods) - {"random"}:
+        expected = tuple(side // 2 for side in size) if METHODS[method].is_cam else size
+        assert maps[method].shape == (2, *expected) and maps[method].isfinite().all()
+
+
+@pytest.mark.parametrize("method", ["smoothgrad", "rise", "random"])
+def test_noise_follows_the_seed(method):
+    model, layer, batch = case(method)
+    other = explainer(model, layer).explain(batch[:1], method, options=QUICK, seed=1)[method]
+    assert not torch.allclose(other, alone(method)[:1])
