@@ -1,0 +1,54 @@
+"""Refusing, before any image is read, a method that would say nothing true about this model."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from saliency_cli import catalog
+from saliency_cli.catalog import Need
+from saliency_cli.engine.modes import AttentionRollout, GuidedRelus
+from saliency_cli.errors import UsageError
+from saliency_cli.models.layers import require_spatial
+from saliency_cli.models.survey import Layer, Survey
+
+_OWN_INPUT_GRADIENTS = ("smoothgrad", "integratedgradients")
+
+
+def require_suitable(method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> None:
+    if reason := _objection(method, model, survey, layers):
+        raise UsageError(f"{method} does not suit this model: {reason}")
+
+
+def _objection(method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> str | None:
+    needs = catalog.METHODS[method].needs
+    to_input = needs & (Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS) or method in _OWN_INPUT_GRADIENTS
+    if to_input and not survey.input_has_gradient:
+        return "no gradient reaches its input (does it use no_grad or detach?). Try occlusion or rise."
+    if Need.GUIDED_GRADIENTS in needs:
+        with torch.no_grad(), GuidedRelus() as relus:
+            model(survey.example.clone())
+        if not relus.count:
+            return "it has no ReLU. Try saliency, smoothgrad or integratedgradients."
+    if Need.ATTENTION in needs:
+        return _objection_to_rollout(model, survey, layers)
+    if Need.ACTIVATIONS in needs:
+        require_spatial(layers, survey)
+    return None
+
+
+def _objection_to_rollout(model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> str | None:
+    with torch.no_grad(), AttentionRollout(len(survey.example)) as rollout:
+        model(survey.example.clone())
+    if not rollout.uniform:
+        return "its attention is windowed, or its tokens change from block to block. Try gradcam."
+    if rollout.product is None:
+        return "it has no attention. Try gradcam."
+    require_spatial(layers, survey)
+    layer, tokens = layers[-1], rollout.product.shape[-1]
+    grid = layer.layout.grid if layer.layout else ()
+    prefix = tokens - math.prod(grid)  # class and register tokens
+    if not survey.readout_tokens or not (tokens in layer.shape or 0 <= prefix < min(grid)):
+        return f"its {tokens} tokens are not those of the layer {layer.name!r}. Choose another with --layer."
+    return None
