@@ -1,5 +1,6 @@
 """Class names: reading them from a file or a list, and finding a class by what a user calls it."""
 
+import ast
 import json
 import re
 import unicodedata
@@ -32,15 +33,26 @@ def read_classes(given: Sequence[str]) -> list[str]:
     path = Path(given[0])
     text = read_text(path).strip()
     try:
-        is_json = path.suffix.lower() == ".json" or re.match(r'[\[{]\s*"', text)
-        names = names_from_data(json.loads(text)) if is_json else _from_text(text, path.suffix.lower())
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is not valid JSON: {error.msg} on line {error.lineno}.") from error
+        suffix = path.suffix.lower()
+        is_data = text and (suffix == ".json" or re.match(r"""[\[{(]\s*["']""", text))
+        names = names_from_data(_parsed(text)) if is_data else _from_text(text, suffix)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
     if not names:
         raise UsageError(f"{path} holds no class names. Write one name per line.")
     return names
+
+
+def _parsed(text: str) -> Any:
+    """JSON, or a list or dict as Python prints it."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError):
+            line = text.split("\n")[error.lineno - 1].strip()
+            raise UsageError(f"line {error.lineno} is not valid JSON: {line[:60]!r} ({error.msg}).") from None
 
 
 def names_from_data(data: Any) -> list[str]:
@@ -57,7 +69,7 @@ def names_from_data(data: Any) -> list[str]:
             return _in_order((whole_number(str(index)), name) for name, index in data.items())
     if isinstance(data, list | tuple):
         return [_name(name) for name in data]
-    raise UsageError("expected a list of names, or a mapping between names and indices.")
+    raise UsageError("expected a list of names, or a mapping between names and whole-number indices.")
 
 
 def _name(entry: Any) -> str:
@@ -74,6 +86,8 @@ def _from_text(text: str, suffix: str) -> list[str]:
     is_table = suffix in {".csv", ".tsv"}
     if is_table and (table := find_table(text, {"name": _NAME_TITLES})) is not None:
         return [row.cells["name"] for row in table]
+    if is_table and find_table(text, {"index": _INDEX_TITLES[:6]}) is not None:
+        raise UsageError("the header has no column of names. Call that column 'name'.")
     lines = [line.strip() for line in text.split("\n")]
     lines = [line for line in lines if line.strip(",;") and not line.startswith("# ")]
     if len(lines) == 1:
@@ -111,7 +125,7 @@ def imagenet_synsets() -> list[str]:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 class ClassIndex:

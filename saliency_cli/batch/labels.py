@@ -143,12 +143,15 @@ def _cited(row: Row) -> str:
 
 def _boxes(path: Path, rows: list[tuple[str, Row]]) -> dict[str, list[list[float]]]:
     boxes: dict[str, list[list[float]]] = {}
+    decimal_commas = any("," in row.cells[side] for _, row in rows for side in _SIDES)
     for key, row in rows:
         cells = [row.cells[side] for side in _SIDES]
         if not any(cells):  # an image without an object
             continue
         try:
-            left, top, right, bottom = (decimal_number(re.sub(r"\s*px$", "", cell)) for cell in cells)
+            left, top, right, bottom = (
+                decimal_number(cell.removesuffix("px"), decimal_commas) for cell in cells
+            )
         except UsageError as error:
             raise UsageError(f"{path}, line {row.line}: {error}") from None
         if right <= left or bottom <= top:

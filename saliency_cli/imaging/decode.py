@@ -2,8 +2,11 @@
 
 import contextlib
 import io
+import logging
 import math
+import re
 import threading
+import warnings
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import BinaryIO
@@ -25,6 +28,7 @@ _UPRIGHT = {
     7: _TURN.TRANSVERSE,
     8: _TURN.ROTATE_90,
 }
+_METADATA_BYTES = 16384
 _HUGE_PIXELS = 40_000_000
 _one_huge_image = threading.Lock()  # so that peak memory does not grow with the number of threads
 
@@ -51,19 +55,24 @@ class Decoder:
             raise
         except SaliencyError as error:
             raise ImageError("missing_extra", str(error)) from error
-        except (Image.DecompressionBombError, MemoryError) as error:
-            raise ImageError("too_large", f"It is too large ({gist(error)}). See --max-pixels.") from error
+        except Image.DecompressionBombError as error:
+            raise self._too_large("The picture") from error
+        except MemoryError as error:
+            raise ImageError("too_large", "It does not fit in memory. Make a smaller copy.") from error
         except UnidentifiedImageError as error:
-            message = "It is not an image in a supported format, or its header is damaged."
+            message = "It is not an image in a supported format. Convert it to PNG or JPEG."
             raise ImageError("not_an_image", message) from error
         except Exception as error:  # decoders raise anything at all on damaged data
-            raise ImageError("corrupt", f"It is damaged or cut short ({gist(error)}).") from error
+            raise special.damaged(gist(error)) from error
+
+    def _too_large(self, what: str) -> ImageError:
+        message = f"{what} is over the limit of {self.max_pixels:,} pixels. Raise --max-pixels to read it."
+        return ImageError("too_large", message)
 
     def _decode(self, file: BinaryIO, held: contextlib.ExitStack) -> Photo:
         def admit(width: int, height: int) -> None:
             if width * height > self.max_pixels:
-                message = f"{width}x{height} is over the limit of {self.max_pixels:,} pixels."
-                raise ImageError("too_large", f"{message} Raise --max-pixels to read it.")
+                raise self._too_large(f"{width}x{height}")
             if width * height > _HUGE_PIXELS:
                 held.enter_context(_one_huge_image)
 
@@ -83,7 +92,7 @@ class Decoder:
 
     def _read(self, file: BinaryIO, admit: special.Admit, flags: list[str]) -> tuple[Image.Image, Size]:
         """The first frame in 8 bits, and its full size."""
-        header = file.read(formats.HEADER_BYTES)
+        header = file.read(_METADATA_BYTES)
         if not header:
             raise ImageError("empty", "The file is empty. Copy it again.")
         kind = formats.sniff(header)
@@ -94,6 +103,13 @@ class Decoder:
             image = readers.get(kind or "", special.read_deep_jpeg)(file, admit, flags)
             return image, image.size
         admit(*opened.size)
+        if (
+            kind in ("AVIF", "HEIF")
+            and self.icc
+            and not opened.info.get("icc_profile")
+            and _beyond_srgb(header)
+        ):
+            flags.append("profile_ignored")
         if depth.misread_by_pillow(opened):
             image = depth.to_8_bit(depth.read_samples(opened, file), flags)
             image.info["icc_profile"] = opened.info.get("icc_profile")
@@ -116,10 +132,23 @@ class Decoder:
         except UnidentifiedImageError:
             if kind in ("TIFF", "JPEG"):
                 return None
+            if kind:
+                raise special.damaged(f"the {kind} header is broken") from None
             raise
 
     def _reduction(self, size: Size) -> int:
         return min(max(size) // self.keep_longer, min(size) // self.keep_shorter) if self.keep_longer else 1
+
+
+def silence_decoders() -> None:
+    """Drop the decoders' remarks, which name no file: a real fault becomes the image's error.
+
+    This holds for the whole process, so only our own processes call it, never the library.
+    """
+    warnings.filterwarnings("ignore", module=r"(PIL|pydicom|tifffile|pillow_heif)\b")
+    for library in ("PIL", "imagecodecs", "pydicom", "tifffile"):
+        logging.getLogger(library).addHandler(logging.NullHandler())
+        logging.getLogger(library).propagate = False
 
 
 @cache
@@ -132,6 +161,12 @@ def _orientation(image: Image.Image) -> int:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (ValueError, TypeError, SyntaxError):  # viewers show a photo with broken EXIF as it is stored
         return 1
+
+
+def _beyond_srgb(header: bytes) -> bool:
+    """Whether an AVIF or HEIF file names a wide gamut or an HDR curve by its H.273 number."""
+    named = re.search(rb"colrnclx\0(.)\0(.)", header, re.DOTALL)
+    return named is not None and (ord(named[1]) not in (1, 2, 5, 6) or ord(named[2]) in (16, 18))
 
 
 def _srgb_over_white(image: Image.Image, profile: bytes | None, flags: list[str]) -> Image.Image:

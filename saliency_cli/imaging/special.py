@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,16 +13,30 @@ from saliency_cli.imaging.depth import Samples, to_8_bit
 
 Admit = Callable[[int, int], None]  # told the width and height before any pixel is read; may refuse
 
+_JPEG_EXTENDED = "1.2.840.10008.1.2.4.51"
+_DICOM_CODECS = {  # common in scanners' archives, and beyond pydicom without plug-ins
+    _JPEG_EXTENDED: "jpeg8_decode",
+    "1.2.840.10008.1.2.4.57": "jpeg8_decode",  # lossless
+    "1.2.840.10008.1.2.4.70": "jpeg8_decode",
+    "1.2.840.10008.1.2.4.80": "jpegls_decode",
+    "1.2.840.10008.1.2.4.81": "jpegls_decode",
+}
+
+
+def damaged(detail: str) -> ImageError:
+    return ImageError("corrupt", f"It is damaged or cut short ({detail}). Copy it again.")
+
 
 def read_dicom(file: BinaryIO, admit: Admit, flags: list[str]) -> Image.Image:
     pydicom = import_extra("pydicom", "dicom")
     header = pydicom.dcmread(file, stop_before_pixels=True)
     if "Rows" not in header:
-        raise ImageError("not_an_image", "This DICOM file holds no picture. Leave it out with --exclude.")
+        message = "This DICOM file holds no picture, or is cut short. Leave it out with --exclude."
+        raise ImageError("not_an_image", message)
     admit(header.Columns, header.Rows)
     file.seek(0)
     dataset = pydicom.dcmread(file)
-    values = pydicom.pixels.pixel_array(dataset, index=0)
+    values = _first_frame(pydicom, dataset)
     photometric = dataset.PhotometricInterpretation
     if photometric == "PALETTE COLOR":
         return to_8_bit(Samples(pydicom.pixels.apply_color_lut(values, dataset)), flags)
@@ -44,10 +59,32 @@ def read_dicom(file: BinaryIO, admit: Admit, flags: list[str]) -> Image.Image:
         top = 2 ** display.VOILUTSequence[0].LUTDescriptor[2] - 1
         values = pydicom.pixels.apply_voi(values.astype(np.int64), dataset) / top
         flags.append("windowed")
-    elif values.dtype != np.uint8:  # no display is specified, so show all there is
+    elif values.dtype != np.uint8 or dataset.BitsStored < 8:  # no display is specified: show all there is
         values = (values.astype(np.float64) - values.min()) / (float(values.max()) - float(values.min()) or 1)
         flags.append("stretched")
     return to_8_bit(Samples(values, white_is_zero=photometric == "MONOCHROME1"), flags)
+
+
+def _first_frame(pydicom: ModuleType, dataset: Any) -> np.ndarray:
+    syntax = dataset.file_meta.TransferSyntaxUID
+    decoder = _DICOM_CODECS.get(syntax)
+    if decoder is None or (syntax == _JPEG_EXTENDED and dataset.BitsStored == 8):
+        if syntax in pydicom.uid.MPEGTransferSyntaxes:
+            raise ImageError("unsupported", "This DICOM file holds a video. Export a frame.")
+        return pydicom.pixels.pixel_array(dataset, index=0)
+    import imagecodecs
+
+    frames = int(dataset.get("NumberOfFrames") or 1)
+    data = pydicom.encaps.get_frame(dataset.PixelData, 0, number_of_frames=frames)
+    if b"\xff\xd9" not in data:
+        raise damaged("the frame has no end")
+    values = getattr(imagecodecs, decoder)(data)
+    if dataset.PixelRepresentation:  # the codecs know no sign
+        spare = 16 - dataset.BitsStored
+        return (values.astype(np.uint16) << spare).view(np.int16) >> spare
+    if dataset.PhotometricInterpretation == "YBR_FULL":
+        return pydicom.pixels.convert_color_space(values, "YBR_FULL", "RGB")
+    return values
 
 
 def _windowed(values: np.ndarray, centre: float, width: float, function: str | None) -> np.ndarray:
@@ -63,6 +100,8 @@ def read_deep_tiff(file: BinaryIO, admit: Admit, flags: list[str]) -> Image.Imag
     import tifffile
 
     with tifffile.TiffFile(file, name="image") as tiff:
+        if not tiff.pages:
+            raise damaged("the TIFF has no page")
         page = tiff.pages.first
         admit(page.imagewidth, page.imagelength)
         if page.photometric > 2 or page.axes not in ("YX", "YXS", "SYX"):
@@ -96,7 +135,7 @@ def read_deep_jpeg(file: BinaryIO, admit: Admit, flags: list[str]) -> Image.Imag
     bits, height, width = struct.unpack_from(">BHH", body)
     admit(width, height)
     if bits <= 8 or b"\xff\xd9" not in data[position:]:  # this decoder would fill in what is missing
-        raise ImageError("corrupt", "The JPEG is damaged or cut short. Copy it again.")
+        raise damaged("the JPEG is incomplete")
     image = to_8_bit(Samples(imagecodecs.jpeg8_decode(data), bits), flags)
     if exif:
         image.info["exif"] = exif

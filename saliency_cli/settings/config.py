@@ -1,6 +1,7 @@
 """Settings from a config file and flags: defaults < file < flags."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,11 +51,19 @@ def _read(path: Path) -> dict[str, Any]:
             hint = " Put paths with backslashes in single quotes."
         elif any(quote in text for quote in "\u201c\u201d\u2018\u2019"):
             hint = " Replace curly quotes with straight ones."
+        elif "\u00a0" in text:
+            hint = " Replace no-break spaces with plain ones."
         raise UsageError(f"{path} is not valid TOML: {error}.{hint}") from None
     for key in table:
         if key not in KEYS:
             hint = nearest(key, KEYS) or " Keys are the flags of `saliency run`, with underscores."
             raise UsageError(f"{path}: unknown key {key!r}.{hint}")
+        items = table[key] if isinstance(table[key], list) else [table[key]]
+        if any(isinstance(item, str) and re.search(r"\S[\b\t\n\f\r]\S", item) for item in items):
+            raise UsageError(  # "runs\best.pt" is valid TOML, with a backspace in it
+                f"{path}, key {key!r}: {table[key]!r} holds a control character. "
+                "Put paths with backslashes in single quotes."
+            )
     return {key: _anchored(key, value, path.parent) for key, value in table.items()}
 
 

@@ -41,7 +41,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     inputs: Annotated[v.Locations, About(
-        "Inputs", "[INPUT]...", "Image files and folders. Default: the bundled sample images.")] = ()
+        "Inputs", "INPUT", "Image files and folders. Default: the bundled sample images.")] = ()
     include: Annotated[v.Words, About("Inputs", "GLOB", "Take only images whose key or name matches.")] = ()
     exclude: Annotated[v.Words, About("Inputs", "GLOB", "Leave out images whose key or name matches.")] = ()
     limit: Annotated[int | None, Field(ge=1), About("Inputs", "N", "Take only the first N images.")] = None
@@ -53,7 +53,7 @@ class Settings(BaseModel):
     weights: Annotated[v.Text, _model(
         "SOURCE", "auto, a torchvision weights name, a checkpoint file, hf:ORG/NAME or random.")] = "auto"
     classes: Annotated[v.Classes, _model("NAMES", "Class names: a comma list, or a text, JSON or CSV file.")] = ()
-    head: Annotated[Literal["auto", "softmax", "sigmoid"], _model(
+    head: Annotated[Literal["auto", "softmax", "sigmoid"], v.ANY_CASE, _model(
         "KIND", "auto, softmax or sigmoid (one logit, or multi-label).")] = "auto"
     layer: Annotated[v.Words, Field(min_length=1), _model(
         "NAMES", "Module names. CAMs of several layers are fused.")] = ("auto",)
@@ -61,7 +61,7 @@ class Settings(BaseModel):
     resize: Annotated[v.Size, _model("N|HxW", "Shorter side, or exact size, before the centre crop.")] = None
     mean: Annotated[v.Numbers, _model("R,G,B", "Normalisation mean, on a scale of 0 to 1.")] = ()
     std: Annotated[v.Numbers, _model("R,G,B", "Normalisation standard deviation.")] = ()
-    fit: Annotated[Literal["crop", "stretch", "pad"], _model(
+    fit: Annotated[Literal["crop", "stretch", "pad"], v.ANY_CASE, _model(
         "MODE", "crop (the model's own resize and centre crop), stretch or pad.")] = "crop"
 
     method: Annotated[v.Methods, Field(min_length=1), About(
@@ -100,7 +100,7 @@ class Settings(BaseModel):
     cpu_replicas: Annotated[v.AutoCount, About("Devices", "N", "Model replicas when no GPU is used.")] = "auto"
     batch_size: Annotated[v.AutoCount, About("Devices", "N", "Images per replica.", short="-b")] = "auto"
     workers: Annotated[v.AutoCount, About("Devices", "N", "Threads that decode and write.", short="-j")] = "auto"
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], About(
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], v.ANY_CASE, About(
         "Devices", "TYPE", "fp32, bf16 or fp16.", Scope.RESULT)] = "fp32"
     optimize: Annotated[bool, About("Devices", "", "Fold batch norms and use channels-last memory.")] = True
     ray: Annotated[v.Text | None, About("Devices", "ADDRESS", "A Ray cluster's address, or local.")] = None

@@ -43,6 +43,14 @@ def _metrics(value: Any) -> tuple[str, ...]:
     return distinct([catalog.canonical(name, catalog.METRICS, "metric") for name in words(value)])
 
 
+def _keyword(value: Any) -> str:
+    return _text(value).lower()
+
+
+def _keywords(value: Any) -> tuple[str, ...]:
+    return distinct([word.lower() for word in words(value)])
+
+
 def _targets(value: Any) -> tuple[str, ...]:
     keywords = re.compile(r"top\d+|truth|contrast", re.IGNORECASE)
     return distinct([word.lower() if keywords.fullmatch(word) else word for word in words(value)])
@@ -95,6 +103,7 @@ def _path(value: Any) -> Path:
     return Path(os.path.expanduser(value))
 
 
+ANY_CASE = BeforeValidator(_keyword)
 Text = Annotated[str, PlainValidator(_text)]
 Words = Annotated[tuple[str, ...], BeforeValidator(distinct)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(words)]
@@ -109,5 +118,5 @@ AutoCount = Annotated[Count, BeforeValidator(count)]
 Location = Annotated[Path, BeforeValidator(_path)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
 Saves = Annotated[
-    tuple[Literal["overlay", "heatmap", "panel", "raw", "tensors"], ...], BeforeValidator(distinct)
+    tuple[Literal["overlay", "heatmap", "panel", "raw", "tensors"], ...], BeforeValidator(_keywords)
 ]
