@@ -58,10 +58,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except Exception as error:
         refused = isinstance(error, pickle.UnpicklingError) and start.startswith((b"PK", b"\x80"))
         if refused:
-            raise _needs_converting(path, "holds objects that cannot be read without running code") from error
+            raise SaliencyError(
+                f"{_needs_converting(path, 'holds objects that cannot be read without running code')}\n"
+                "If it turns out to be a dictionary, save only its entry with the weights."
+            ) from error
         reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({gist(error)})"
         raise SaliencyError(
-            f"{path} is damaged, or is not a PyTorch or safetensors checkpoint{reason}. Save or copy it again."
+            f"{path} is damaged, or is not a PyTorch or safetensors checkpoint{reason}. Copy it again."
         ) from error
     states = dict(sorted(_states(data), key=lambda found: _rank(found[0])))
     if not states:
@@ -86,10 +89,12 @@ def _unpickle(path: Path) -> Any:
                 )
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     stand_ins = [(_StandInDict if name.lower().endswith("dict") else _StandIn, name) for name in foreign]
-    with torch.serialization.safe_globals([*stand_ins]), warnings.catch_warnings(action="ignore"):
-        # Given a path, torch would choose the format by its suffix.
-        with path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
+    with (
+        torch.serialization.safe_globals([*stand_ins]),
+        warnings.catch_warnings(action="ignore"),
+        path.open("rb") as file,  # given a path, torch would choose the format by its suffix
+    ):
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 class _StandIn:
@@ -138,9 +143,10 @@ def _rank(place: str) -> int:
 
 
 def _class_names(data: Any) -> list[str]:
-    for holder in (data, data.get("hyper_parameters"), data.get("meta")) if isinstance(data, Mapping) else ():
-        for key in _CLASS_KEYS if isinstance(holder, Mapping) else ():
-            with suppress(UsageError):
-                if names := names_from_data(holder.get(key)):
-                    return names
-    return []
+    if not isinstance(data, Mapping):
+        return []
+    for key in _CLASS_KEYS:
+        with suppress(UsageError):
+            if names := names_from_data(data.get(key)):
+                return names
+    return _class_names(data.get("hyper_parameters"))

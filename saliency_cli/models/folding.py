@@ -33,7 +33,9 @@ def optimise(model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> tuple
             expected = _outputs(model, survey.example, survey, layers)
         pairs = flow.pairs(model)
         del flow
-        for folds, channels_last in [(pairs, True), (pairs, False), ([], True)] if pairs else [([], True)]:
+        plans: list[tuple[list[Pair], bool]] = [(pairs, True), (pairs, False)] if pairs else []
+        plans.append(([], True))
+        for folds, channels_last in plans:
             memory = torch.channels_last if channels_last else torch.contiguous_format
             try:
                 faster = _rebuilt(model, folds, memory)

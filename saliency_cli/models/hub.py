@@ -18,7 +18,7 @@ WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def find_file(repo: str, names: Sequence[str]) -> Path | None:
-    """The first of the names that the repository has. The cache is asked first, so a rerun needs no network."""
+    """The first of the names that the repository has. The cache comes first, so reruns need no network."""
     if (folder := Path(repo).expanduser()).is_dir():
         return next((folder / name for name in names if (folder / name).is_file()), None)
     if repo.startswith((".", "/", "~")) or repo.count("/") > 1 or not repo:

@@ -82,8 +82,8 @@ def load_model(settings: Settings, weights: str | None = None) -> LoadedModel:
         except SaliencyError as second:
             raise SaliencyError(f"{error}\nThe fallback failed too. {second}") from second
         log.warning(
-            f"torchvision's {settings.model} weights are not cached and cannot be downloaded, so other weights "
-            f"are used: {fallback}. To choose them without this warning, add --weights {fallback}"
+            f"torchvision's {settings.model} weights are not cached and cannot be downloaded, so other "
+            f"weights are used: {fallback}. To choose them without this warning, add --weights {fallback}"
         )
         return loaded
 
@@ -164,7 +164,7 @@ def _draw_zero_heads(model: nn.Module) -> None:
 def _apply(checkpoint: Checkpoint, built: Built, source: str) -> None:
     remedy = {
         "py": "Make the factory build the architecture that was trained.",
-        "hf": "For a folder from save_pretrained use --model hf:FOLDER; otherwise --model py:FILE.py:FACTORY.",
+        "hf": "For a folder from save_pretrained use --model hf:FOLDER; otherwise py:FILE.py:FACTORY.",
     }.get(source, "Check --model. If the architecture was changed, build it with --model py:FILE.py:FACTORY.")
     built.notes += fitting.load_into(built.module, checkpoint, remedy)
     built.preprocessing_is_a_guess = checkpoint.preprocessing is None
@@ -181,7 +181,7 @@ def _preprocessing(built: Built, settings: Settings) -> Preprocessing:
     how = preprocessing.with_settings(how, settings)
     if built.preprocessing_is_a_guess and not (settings.input_size and settings.mean and settings.std):
         built.notes.append(
-            f"Assumed preprocessing: {how}. If training differed, set --input-size, --resize, --mean and --std."
+            f"Assumed preprocessing: {how}. If training differed, set --input-size, --resize, --mean, --std."
         )
     return how
 
@@ -189,7 +189,7 @@ def _preprocessing(built: Built, settings: Settings) -> Preprocessing:
 def _checked_names(
     built: Built, how: Preprocessing, given: list[str], checkpoint: Checkpoint | None
 ) -> list[str]:
-    """The first list of names that has one for each class: the user's, the checkpoint's, the architecture's."""
+    """The user's names, else the checkpoint's or the architecture's if there is one for each class."""
     dtype = next((parameter.dtype for parameter in built.module.parameters()), torch.float32)
     head, _ = find_head(built.module, torch.zeros(2, *how.shape, dtype=dtype), warn=False)
     saved = checkpoint.class_names if checkpoint else []

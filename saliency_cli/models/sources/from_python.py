@@ -80,6 +80,6 @@ def _warn_if_random(model: nn.Module, again: nn.Module, name: str) -> None:
     pairs = zip(model.named_parameters(), again.parameters(), strict=False)
     if drawn := [key for (key, one), other in pairs if not torch.equal(one, other)]:
         log.warning(
-            f"{name}() leaves weights random ({first_few(drawn, 2)}), so the maps say nothing about a trained "
+            f"{name}() leaves weights random ({first_few(drawn, 2)}), so its maps say nothing of a trained "
             "model. Give --weights a checkpoint file, or load one in the factory."
         )

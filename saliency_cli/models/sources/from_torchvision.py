@@ -87,7 +87,7 @@ def _preprocessing(weights: Any) -> Preprocessing:
 
 
 def _fetch(url: str) -> Path:
-    """Into torch's own cache. Its downloader has no timeout, so it runs in a thread that can be left behind."""
+    """Into torch's own cache. Its downloader has no timeout, so it runs in a thread that we can leave."""
     path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     if path.is_file():
         return path

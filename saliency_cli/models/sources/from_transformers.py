@@ -92,47 +92,44 @@ def _quiet(transformers: Any) -> Iterator[None]:
 
 
 def _preprocessing(processor: Any) -> Preprocessing:
-    """Read from the processor's settings, then checked against what the processor does."""
-    ramps = np.stack(np.meshgrid(np.arange(500), np.arange(375)), -1) @ [[0.05, 0, 0.02], [0, 0.05, 0.03]]
-    photo = Image.fromarray((127.5 + 127.5 * np.sin(ramps)).astype(np.uint8))
-    theirs = processor(photo, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
-    how = _read_processor(processor.to_dict(), theirs.shape[:2])
-    ours = model_input(photo, place(photo.size, how), how) / 255
-    if (
-        ours.shape != theirs.shape
-        or np.abs(theirs * how.std + how.mean - ours).mean() > _MOST_MEAN_DIFFERENCE
-    ):
-        log.warning(
-            f"The model's image processor does something other than: {how}. Predictions may differ from "
-            "transformers'. --resize, --input-size, --mean and --std adjust it."
-        )
-    return how
+    """Processors are many and differ, so this one is measured, and the result is checked against it."""
 
+    def processed(photo: Image.Image) -> np.ndarray:
+        return processor(photo, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).double().numpy()
 
-def _read_processor(options: dict[str, Any], input_size: tuple[int, int]) -> Preprocessing:
-    size = dict(options.get("size") or {})
-    resize: tuple[int, ...] = input_size
-    if size.get("height"):
-        resize = (size["height"], size["width"])
-    elif side := size.get("shortest_edge"):
-        share = options.get("crop_pct")
-        warps = share and side >= _CONVNEXT_WARPS_FROM
-        resize = input_size if warps else (int(side / (share or 1)),)
-    normalises = options.get("do_normalize") and options.get("image_mean") is not None
-    scale = 255 * (options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1)
-    mean, std = (
-        tuple(
-            round(float(value) / scale, 8)
-            for value in np.broadcast_to(options[key] if normalises else plain, 3)
-        )
-        for key, plain in (("image_mean", 0), ("image_std", 1))
-    )
-    return Preprocessing(
-        input_size,
-        resize,
-        mean,
-        std,
+    black, white = (processed(Image.new("RGB", (64, 64), colour)) for colour in ("black", "white"))
+    height, width, _ = black.shape
+    std = 1 / (white - black)[height // 2, width // 2]
+    mean = 0 - black[height // 2, width // 2] * std
+    options = processor.to_dict()
+    how = Preprocessing(
+        input_size=(height, width),
+        resize=_resize(options) or (height, width),
+        mean=tuple(mean.round(6).tolist()),
+        std=tuple(float(f"{value:.6g}") for value in std),
         interpolation=Image.Resampling(options.get("resample", Image.Resampling.BILINEAR)).name.lower(),
         crop_rounds_down=True,
         bgr=bool(options.get("do_flip_channel_order")),
     )
+    ramps = np.stack(np.meshgrid(np.arange(500), np.arange(375)), -1) @ [[0.05, 0, 0.02], [0, 0.05, 0.03]]
+    photo = Image.fromarray((127.5 + 127.5 * np.sin(ramps)).astype(np.uint8))
+    ours, theirs = model_input(photo, place(photo.size, how), how) / 255, processed(photo)
+    if ours.shape != theirs.shape or np.abs(theirs * std + mean - ours).mean() > _MOST_MEAN_DIFFERENCE:
+        log.warning(
+            f"The model's image processor does something other than: {how}. Predictions may differ from "
+            "transformers'. --resize, --input-size and --fit adjust it."
+        )
+    return how
+
+
+def _resize(options: dict[str, Any]) -> tuple[int, ...] | None:
+    """None stands for straight to the input's size."""
+    size = dict(options.get("size") or {})
+    if size.get("height"):
+        return size["height"], size["width"]
+    side, share = size.get("shortest_edge"), options.get("crop_pct")
+    if not side or (share and side >= _CONVNEXT_WARPS_FROM):
+        return None
+    if options.get("image_processor_type", "").startswith("Levit"):
+        share = 224 / 256  # written into its code
+    return (int(side / (share or 1)),)

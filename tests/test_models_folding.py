@@ -1,0 +1,88 @@
+"""The optimised model against the one that it was made from."""
+
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+from torch.nn.utils import prune
+
+from saliency_cli.models.classifier import private_copy
+from saliency_cli.models.folding import optimise
+from saliency_cli.models.layers import choose_layers
+from saliency_cli.models.survey import survey
+
+
+class Block(nn.Module):
+    def __init__(self, body, norm=nn.BatchNorm2d):
+        super().__init__()
+        self.conv, self.norm, self.head, self.body = (
+            nn.Conv2d(3, 3, 3, 1, 1),
+            norm(3),
+            nn.Linear(3072, 4),
+            body,
+        )
+
+    def forward(self, x):
+        return self.head(self.body(self, x).flatten(1))
+
+
+class Doubling(nn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def plain(block, x):
+    return block.norm(block.conv(x)).relu_()
+
+
+def pruned():
+    block = Block(plain)
+    prune.l1_unstructured(block.conv, "weight", 0.5)
+    return block
+
+
+def norms(model):
+    return sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+
+
+def tapped(model, name, x):
+    seen, x = [], x.clone().requires_grad_()
+    with model.get_submodule(name).register_forward_hook(lambda *call: seen.append(call[2].clone())):
+        logits = model(x)
+    return logits, seen[-1], torch.autograd.grad(logits[:, 0].sum(), x)[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "layer", "norms_left", "channels_last"),
+    [
+        (torchvision.models.resnet18, "layer3", 0, True),
+        (lambda: timm.create_model("mobilenetv3_small_050"), "blocks.1", 0, True),
+        (lambda: Block(plain), "norm", 0, True),
+        (lambda: Block(plain), "conv", 1, True),
+        (lambda: Block(lambda b, x: b.norm(y := b.conv(x)) + y), "norm", 1, True),
+        (lambda: Block(lambda b, x: b.norm(b.conv(b.conv(x)))), "norm", 1, True),
+        (lambda: Block(lambda b, x: b.norm(b.conv(x).relu_())), "norm", 1, True),
+        (lambda: Block(lambda b, x: plain(b, x).view(len(x), -1)), "norm", 0, False),
+        (lambda: Block(plain, Doubling), "norm", 1, True),
+        (pruned, "norm", 1, True),
+    ],
+)
+def test_values_and_gradients_stay(make, layer, norms_left, channels_last):
+    torch.manual_seed(0)
+    model = make()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            for tensor in (module.weight, module.running_var):
+                nn.init.uniform_(tensor, 0.5, 1.5)
+            for tensor in (module.bias, module.running_mean):
+                nn.init.normal_(tensor, 0, 0.1)
+    model, x = private_copy(model), torch.randn(3, 3, 32, 32)
+    expected, norms_before = tapped(model, layer, x), norms(model)
+    found = survey(model, (3, 32, 32))
+    faster, wants = optimise(model, found, choose_layers(found, model, [layer]))
+    assert (norms(faster), wants, norms(model)) == (norms_left, channels_last, norms_before)
+    assert not any(parameter.requires_grad for parameter in faster.parameters())
+    x = x.contiguous(memory_format=torch.channels_last) if wants else x
+    for got, want in zip(tapped(faster, layer, x), expected, strict=True):
+        assert (got - want).abs().max() < 1e-3 * want.abs().max()
