@@ -1,7 +1,6 @@
 """What is known about the images: their true classes, and the boxes around their objects."""
 
 import os
-import re
 import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field

@@ -5,16 +5,16 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, field
+from itertools import product, takewhile
 
 from saliency_cli.batch.discover import Found
 
 
-@dataclass(frozen=True)
+@dataclass
 class Matches:
-    keys: dict[str, str]  # by the row's file cell
-    ambiguous: set[str]  # file cells
+    keys: dict[str, str] = field(default_factory=dict)  # by the row's file cell
+    ambiguous: set[str] = field(default_factory=set)  # file cells
 
 
 def _tidy(path: str) -> str:
@@ -26,10 +26,6 @@ def _loose(path: str) -> str:
     return re.sub(r"^0+(?=[0-9]+$)", "", _tidy(path).casefold())
 
 
-def _stem(key: str) -> str:
-    return posixpath.splitext(key)[0]
-
-
 def _tails(path: str) -> Iterator[str]:
     """a/b/c, b/c, c"""
     while path:
@@ -39,47 +35,53 @@ def _tails(path: str) -> Iterator[str]:
 
 def match_rows(cells: Collection[str], found: Found) -> Matches:
     """By key, path suffix or name; then the same without the extension; then both without regard to case."""
-    keys: dict[str, str] = {}
-    ambiguous: set[str] = set()
-    for spell in (_tidy, _loose):
-        for name_of in (str, _stem):
-            if left := [cell for cell in cells if cell not in keys and cell not in ambiguous]:
-                meanings = _meanings(left, found, spell, name_of)
-                ambiguous |= {cell for cell, meant in meanings.items() if len(meant) != 1}
-                keys |= {cell: meant[0] for cell, meant in meanings.items() if len(meant) == 1}
-    return Matches(keys, ambiguous)
+    matches, left = Matches(), set(cells)
+    for spell, stems in product((_tidy, _loose), (False, True)):
+        if not left:
+            break
+        taken = set(matches.keys.values())  # by rows that spell them better
+        for cell, meant in _meanings(left, found, spell, stems).items():
+            left.remove(cell)
+            if meant is None or len(meant) > 1:
+                matches.ambiguous.add(cell)
+            elif meant and meant[0] not in taken:
+                matches.keys[cell] = meant[0]
+    return matches
 
 
 def _meanings(
-    cells: list[str], found: Found, spell: Callable[[str], str], name_of: Callable[[str], str]
-) -> dict[str, list[str]]:
-    """The images that each cell could mean; none where another cell has as good a claim."""
-    whole, ends = defaultdict(list), defaultdict(list)
+    cells: set[str], found: Found, spell: Callable[[str], str], stems: bool
+) -> dict[str, list[str] | None]:
+    """The images that a cell fits: none if it is a namesake elsewhere, None if another cell fits as well."""
+    whole: dict[str, list[str]] = defaultdict(list)
+    ends: dict[str, list[str]] = defaultdict(list)
     for key in found.keys:
-        for number, tail in enumerate(_tails(name_of(key))):
+        for number, tail in enumerate(_tails(posixpath.splitext(key)[0] if stems else key)):
             (ends if number else whole)[spell(tail)].append(key)
-    meanings, longer = {}, {}
+    direct: dict[str, list[str]] = {}
+    longer: dict[str, tuple[str, str]] = {}  # a folder, then a whole key
     for cell in cells:
         path = spell(cell)
         if meant := whole.get(path) or ends.get(path):
-            meanings[cell] = meant
+            direct[cell] = meant
         elif ending := next((tail for tail in _tails(path) if tail in whole), None):
             longer[cell] = (path.removesuffix(ending), ending)
 
     # One table may list train/cat/1.jpg and val/cat/1.jpg: trust the folders that agree best with the root.
     root = spell(found.root)
     agreement = {folder: _shared_ending(folder, root) for folder in {folder for folder, _ in longer.values()}}
-    best = max(agreement.values(), default=0)
-    if best or not any("/" in spell(cell) for cell in meanings):
-        taken = {meant[0] for meant in meanings.values() if len(meant) == 1}
-        claims = defaultdict(set)
-        trusted = {cell: parts for cell, parts in longer.items() if agreement[parts[0]] >= min(best, 1)}
-        for folder, ending in trusted.values():
-            claims[ending].add(folder)
-        for cell, (folder, ending) in trusted.items():
-            rivals = [other for other in claims[ending] - {folder} if agreement[other] >= agreement[folder]]
-            if best or whole[ending][0] not in taken:
-                meanings[cell] = [] if rivals else whole[ending]
+    any_agrees = any(agreement.values())
+    claims = defaultdict(set)
+    for folder, ending in longer.values():
+        claims[ending].add(folder)
+    taken = {meant[0] for meant in direct.values() if len(meant) == 1}
+    meanings: dict[str, list[str] | None] = dict(direct)
+    for cell, (folder, ending) in longer.items():
+        rival = max((agreement[other] for other in claims[ending] - {folder}), default=-1)
+        if rival > agreement[folder] or (not agreement[folder] and (any_agrees or whole[ending][0] in taken)):
+            meanings[cell] = []
+        else:
+            meanings[cell] = None if rival == agreement[folder] else whole[ending]
     return meanings
 
 

@@ -5,6 +5,7 @@ import io
 import logging
 import math
 import re
+import struct
 import threading
 import warnings
 from dataclasses import dataclass
@@ -79,6 +80,8 @@ class Decoder:
         flags: list[str] = []
         image, size = self._read(file, admit, flags)
         orientation, profile = _orientation(image), image.info.get("icc_profile")
+        if image.mode == "LAB":  # its values name colours without a profile
+            profile = None
         if image.has_transparency_data:
             image = image.convert("LA" if image.mode in ("1", "L", "LA") else "RGBA")
         elif image.mode not in ("RGB", "L", "CMYK"):
@@ -159,7 +162,7 @@ def _register_heif() -> None:
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (ValueError, TypeError, SyntaxError):  # viewers show a photo with broken EXIF as it is stored
+    except (ValueError, TypeError, SyntaxError, struct.error):  # viewers ignore broken EXIF
         return 1
 
 

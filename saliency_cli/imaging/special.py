@@ -29,14 +29,13 @@ def damaged(detail: str) -> ImageError:
 
 def read_dicom(file: BinaryIO, admit: Admit, flags: list[str]) -> Image.Image:
     pydicom = import_extra("pydicom", "dicom")
-    header = pydicom.dcmread(file, stop_before_pixels=True)
-    if "Rows" not in header:
+    dataset = pydicom.dcmread(file, stop_before_pixels=True)
+    if "Rows" not in dataset:
         message = "This DICOM file holds no picture, or is cut short. Leave it out with --exclude."
         raise ImageError("not_an_image", message)
-    admit(header.Columns, header.Rows)
+    admit(dataset.Columns, dataset.Rows)
     file.seek(0)
-    dataset = pydicom.dcmread(file)
-    values = _first_frame(pydicom, dataset)
+    values = _first_frame(pydicom, file, dataset)
     photometric = dataset.PhotometricInterpretation
     if photometric == "PALETTE COLOR":
         return to_8_bit(Samples(pydicom.pixels.apply_color_lut(values, dataset)), flags)
@@ -65,17 +64,19 @@ def read_dicom(file: BinaryIO, admit: Admit, flags: list[str]) -> Image.Image:
     return to_8_bit(Samples(values, white_is_zero=photometric == "MONOCHROME1"), flags)
 
 
-def _first_frame(pydicom: ModuleType, dataset: Any) -> np.ndarray:
+def _first_frame(pydicom: ModuleType, file: BinaryIO, dataset: Any) -> np.ndarray:
     syntax = dataset.file_meta.TransferSyntaxUID
+    frames = int(dataset.get("NumberOfFrames") or 1)
     decoder = _DICOM_CODECS.get(syntax)
     if decoder is None or (syntax == _JPEG_EXTENDED and dataset.BitsStored == 8):
         if syntax in pydicom.uid.MPEGTransferSyntaxes:
             raise ImageError("unsupported", "This DICOM file holds a video. Export a frame.")
-        return pydicom.pixels.pixel_array(dataset, index=0)
+        # Given the file, pydicom reads one frame of a stack that may run to gigabytes.
+        by_frame = frames > 1 and not syntax.is_deflated
+        return pydicom.pixels.pixel_array(file if by_frame else pydicom.dcmread(file), index=0)
     import imagecodecs
 
-    frames = int(dataset.get("NumberOfFrames") or 1)
-    data = pydicom.encaps.get_frame(dataset.PixelData, 0, number_of_frames=frames)
+    data = pydicom.encaps.get_frame(pydicom.dcmread(file).PixelData, 0, number_of_frames=frames)
     if b"\xff\xd9" not in data:
         raise damaged("the frame has no end")
     values = getattr(imagecodecs, decoder)(data)

@@ -20,11 +20,12 @@ KEYS = [field.alias or name for name, field in Settings.model_fields.items()]
 
 def combine(config: Path | None, flags: Mapping[str, Any]) -> Settings:
     from_file = _read(config) if config else {}
+    merged = {**from_file, **flags}
+    if "option" in from_file and "option" in flags:
+        under = _options(from_file["option"], f"{config}, key 'option'")
+        over = _options(flags["option"], "--option")
+        merged["option"] = {name: under.get(name, {}) | over.get(name, {}) for name in under | over}
     try:
-        merged = {**from_file, **flags}
-        if "option" in from_file and "option" in flags:
-            under, over = values.options(from_file["option"]), values.options(flags["option"])
-            merged["option"] = {name: under.get(name, {}) | over.get(name, {}) for name in under | over}
         return Settings(**merged)
     except ValidationError as invalid:
         error = invalid.errors()[0]
@@ -39,6 +40,13 @@ def combine(config: Path | None, flags: Mapping[str, Any]) -> Settings:
         key = str(error["loc"][0])
         origin = f"--{key.replace('_', '-')}" if key in flags else f"{config}, key {key!r}"
         raise UsageError(f"{origin}: {problem}") from None
+
+
+def _options(value: Any, origin: str) -> dict[str, dict[str, Any]]:
+    try:
+        return values.options(value)
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:

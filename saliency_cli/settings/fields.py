@@ -52,7 +52,8 @@ class Settings(BaseModel):
         "NAME", "A torchvision name, timm:NAME, hf:ORG/NAME, hf:FOLDER or py:FILE.py:FACTORY.")] = "resnet18"
     weights: Annotated[v.Text, _model(
         "SOURCE", "auto, a torchvision weights name, a checkpoint file, hf:ORG/NAME or random.")] = "auto"
-    classes: Annotated[v.Classes, _model("NAMES", "Class names: a comma list, or a text, JSON or CSV file.")] = ()
+    classes: Annotated[v.Classes, _model(
+        "NAMES", "Class names: a comma list, or a text, JSON or CSV file.")] = ()
     head: Annotated[Literal["auto", "softmax", "sigmoid"], v.ANY_CASE, _model(
         "KIND", "auto, softmax or sigmoid (one logit, or multi-label).")] = "auto"
     layer: Annotated[v.Words, Field(min_length=1), _model(
@@ -97,9 +98,11 @@ class Settings(BaseModel):
 
     gpus: Annotated[v.GpuChoice, About(
         "Devices", "IDS", "auto (the first GPU, else the CPU), all, none, or ids: 0,1,2,3.")] = "auto"
-    cpu_replicas: Annotated[v.AutoCount, About("Devices", "N", "Model replicas when no GPU is used.")] = "auto"
+    cpu_replicas: Annotated[v.AutoCount, About(
+        "Devices", "N", "Model replicas when no GPU is used.")] = "auto"
     batch_size: Annotated[v.AutoCount, About("Devices", "N", "Images per replica.", short="-b")] = "auto"
-    workers: Annotated[v.AutoCount, About("Devices", "N", "Threads that decode and write.", short="-j")] = "auto"
+    workers: Annotated[v.AutoCount, About(
+        "Devices", "N", "Threads that decode and write.", short="-j")] = "auto"
     precision: Annotated[Literal["fp32", "bf16", "fp16"], v.ANY_CASE, About(
         "Devices", "TYPE", "fp32, bf16 or fp16.", Scope.RESULT)] = "fp32"
     optimize: Annotated[bool, About("Devices", "", "Fold batch norms and use channels-last memory.")] = True
@@ -119,7 +122,7 @@ class Settings(BaseModel):
     def _consistent(self) -> Self:
         for target in self.target:
             if target in ("truth", "contrast") and not self.truth:
-                raise UsageError(f"The target {target!r} needs the true classes. Add --truth folders, or a CSV.")
+                raise UsageError(f"The target {target!r} needs true classes. Add --truth folders, or a CSV.")
         for metric in self.metric:
             if catalog.METRICS[metric].needs_boxes and not self.boxes:
                 raise UsageError(f"The metric {metric!r} needs object boxes. Add --boxes FILE.csv.")
