@@ -19,7 +19,7 @@ from saliency_cli.engine.metrics import randomise_upper_layers
 from saliency_cli.engine.network import Network, plain_autograd
 from saliency_cli.engine.replicas import CpuReplicas, GpuReplicas, concatenate
 from saliency_cli.engine.shard import Shard
-from saliency_cli.engine.suitability import require_suitable
+from saliency_cli.engine.suitability import require_suitable, warn_if_rows_mix
 from saliency_cli.engine.views import plan_views
 from saliency_cli.errors import SaliencyError, UsageError, gist
 from saliency_cli.models.folding import optimise
@@ -63,6 +63,8 @@ class Engine:
         self.devices = devices.describe(self._gpus, self._count)
         self.survey = self._survey_at(shape)
         self.layers = choose_layers(self.survey, model, settings.layer)
+        if self._rows > 1:
+            warn_if_rows_mix(model)
 
     def _layers_at(self, shape: Shape) -> tuple[Layer, ...]:
         """The same modules for every size of input, though their grids differ."""

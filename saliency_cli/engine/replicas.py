@@ -48,7 +48,7 @@ class GpuReplicas(nn.DataParallel):
         self._replicas = [twin(on_gpu.get(gpu, first)) for gpu in gpus]  # a list, so not submodules
 
     def forward(self, batch: Batch, job: Job) -> Results:
-        if self.src_device_obj.type == "cuda" and batch.inputs.device.type == "cpu":
+        if self.src_device_obj.type == "cuda":
             batch = batch._replace(inputs=batch.inputs.contiguous().pin_memory())
         with _without_tf32():
             return super().forward(batch, job)

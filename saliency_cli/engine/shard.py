@@ -50,7 +50,8 @@ class Shard(nn.Module):
 
     def _model_input(self, batch: Batch, job: Job) -> Tensor:
         if batch.inputs.dtype != torch.uint8:
-            return batch.inputs.to(self.input_dtype)
+            # A tensor made under inference_mode can never join a graph, but its copy can.
+            return batch.inputs.to(self.input_dtype, copy=batch.inputs.is_inference())
         assert job.normalisation is not None
         images = batch.inputs.movedim(-1, 1).contiguous().to(self.input_dtype) / 255
         return normalised(images, job.normalisation)

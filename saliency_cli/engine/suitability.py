@@ -1,5 +1,6 @@
 """Refusing, before any image is read, a method that would say nothing true about this model."""
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -13,7 +14,20 @@ from saliency_cli.errors import UsageError
 from saliency_cli.models.layers import require_spatial
 from saliency_cli.models.survey import Layer, Survey
 
+log = logging.getLogger(__name__)
+
 _OWN_INPUT_GRADIENTS = ("smoothgrad", "integratedgradients")
+
+
+def warn_if_rows_mix(model: nn.Module) -> None:
+    """Everything here takes an image's logits to depend on that image alone."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+            log.warning(
+                f"The batch norm {name!r} keeps no running statistics, so each image's results depend on "
+                "the others in its batch. Use --batch-size 1."
+            )
+            return
 
 
 def require_suitable(method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> None:
