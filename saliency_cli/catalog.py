@@ -203,9 +203,8 @@ def parse_options(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         known = _ENTRIES[owner].options
         for key, text in ({dotted_key: value} if dotted_key else value).items():
             if key not in known:
-                raise UsageError(
-                    f"{owner} has no option {key!r}.{nearest(key, known)} It has: {', '.join(known) or 'none'}."
-                )
+                hint = f"{nearest(key, known)} It has: {', '.join(known) or 'none'}."
+                raise UsageError(f"{owner} has no option {key!r}.{hint}")
             try:
                 parsed.setdefault(owner, {})[key] = known[key].parse(text)
             except ValueError:

@@ -33,7 +33,8 @@ def seeded(make, seed=0):
 def resnet():
     model = seeded(SmallResNet)
     with torch.no_grad():
-        model.head.weight.add_(0.1).mul_(8)  # positive logits and CAMs that are not blank
+        model.head.weight.add_(0.1).mul_(8)  # CAMs that are not blank
+        model.head.bias.add_(5)  # pytorch-grad-cam's Ablation-CAM is only right for positive logits
     return model
 
 

@@ -8,6 +8,8 @@ from torchvision.models import SwinTransformer
 from method_models import SmallResNet, assert_same, explainer, images, resnet, seeded, vit
 from saliency_cli.engine.probe import Probe
 
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
 
 @pytest.fixture
 def passes(monkeypatch):

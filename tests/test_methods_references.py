@@ -172,3 +172,12 @@ def test_random_is_uniform_noise_that_differs_between_images():
     assert maps.shape == (3, 100, 100)
     assert torch.histc(maps, 5, 0, 1).sub(6000).abs().max() < 300
     assert torch.corrcoef(maps.flatten(1)).triu(1).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_eigencam_marks_the_odd_cell_out_when_the_channels_sum_to_zero(sign):
+    batch = images(1) * 0.01
+    batch[0, :, 5, 7] = sign * torch.tensor([2.0, -1, -1])
+    batch -= batch.mean(1, keepdim=True)
+    model = nn.Sequential(nn.MaxPool2d(1), nn.Flatten(), nn.Linear(batch.numel(), 2))
+    assert explainer(model, "0").explain(batch, "eigencam")["eigencam"][0, 5, 7] > 2

@@ -62,10 +62,11 @@ def _curve(probe: Probe, row: int, values: Tensor, inserting: bool, steps: int) 
     start, end = (blurred(image), image) if inserting else (image, torch.zeros_like(image))
     counts = (torch.arange(steps + 1) * len(order) // steps).to(order.device)
     points = []
-    for part in counts.split(probe.chunk):
+    for part in (counts[:-1] if inserting else counts[1:]).split(probe.chunk):
         changed = (ranks < part[:, None]).reshape(len(part), 1, *values.shape)
         points.append(_probability(probe, row, probe.evaluate(torch.where(changed, end, start))))
-    return torch.cat(points)
+    whole = _probability(probe, row, probe.logits[row : row + 1])  # the shared pass has this end already
+    return torch.cat([*points, whole] if inserting else [whole, *points])
 
 
 def _probability(probe: Probe, row: int, logits: Tensor) -> Tensor:

@@ -45,6 +45,8 @@ def limits(raw: np.ndarray, kind: Kind) -> tuple[float, float]:
         rank = round((len(sizes) - 1) * _CLIP_PERCENTILE / 100)
         top = float(np.partition(sizes, rank)[rank]) or top
     top = top or 1.0
+    if kind == "pixels" and raw.min() < top:  # SmoothGrad's noise lifts every pixel well above zero
+        return float(raw.min()), top
     return -top if is_signed(kind) else 0.0, top
 
 

@@ -62,7 +62,7 @@ def _by_replay(probe: Probe, row: int, removed: Tensor) -> Tensor | None:
         return None
     rows = max(probe.chunk, probe.chunk * _HELD_BY_A_PASS * probe.inputs[row].numel() // recording.elements)
     expected, scores = probe.logits[row], []
-    tolerance = (0.03 if recording.autocast else 1e-3) * expected.abs().max()
+    tolerance = recording.tolerance * expected.abs().max()
     for part in removed.split(rows):
         try:
             logits = recording.replay(_without(probe, outputs[-1], part)[:, None], result)[:, 0]

@@ -50,6 +50,9 @@ def _first_component(values: Tensor) -> Tensor:
     left, sizes, _ = torch.linalg.svd(cells.nan_to_num(0, 0, 0), full_matrices=False)
     component = left[:, :, 0] * sizes[:, :1]
     agreement = (component * cells.sum(2)).sum(1, keepdim=True)
+    # After a plain LayerNorm the channel sum is rounding noise. The sign then puts the longer tail on top.
+    undecided = agreement.abs() < 1e-3 * sizes[:, :1] ** 2
+    agreement = torch.where(undecided, (component**3).sum(1, keepdim=True), agreement)
     component = torch.where(agreement < 0, -component, component) + 0 * agreement
     return component.relu().reshape(len(values), *values.shape[2:])
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from saliency_cli.engine.network import widened
+
 # vmap loops over the operators that it cannot batch, attention among them. That is still correct.
 warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
 
@@ -68,12 +70,8 @@ class Recording(TorchFunctionMode):
         self._slots: dict[int, int] = {}
         self._kept: list[Tensor] = []  # alive, so that no id is used twice
         self._branches = False
-        self.autocast: torch.dtype | None = None
 
     def start(self, source: Tensor) -> Tensor:
-        kind = source.device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            self.autocast = torch.get_autocast_dtype(kind)
         self._slot_for(source)
         return source
 
@@ -82,12 +80,17 @@ class Recording(TorchFunctionMode):
         """What one replayed row holds in memory."""
         return sum(tensor.numel() for tensor in self._kept)
 
+    @property
+    def tolerance(self) -> float:
+        """How far, as a share, rounding may put a replay from the model, which may have run under autocast."""
+        return 0.03 if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in self._kept) else 1e-3
+
     def reaches(self, result: Tensor) -> bool:
         """False if the way from the source went through TorchScript, numpy or a test of a value."""
         return id(result) in self._slots and not self._branches
 
     def replay(self, sources: Tensor, result: Tensor) -> Tensor:
-        """What `result` would have been for each of a stack of sources."""
+        """What `result` would have been for each of a stack of sources, in at least float32."""
 
         def one(source: Tensor) -> Tensor:
             values = {0: source}
@@ -101,10 +104,7 @@ class Recording(TorchFunctionMode):
                 values.update(zip(call.fills, _tensors(call.function(*args, **kwargs)), strict=True))
             return values[self._slots[id(result)]]
 
-        if self.autocast is None:
-            return torch.vmap(one)(sources)
-        with torch.autocast(sources.device.type, self.autocast):
-            return torch.vmap(one)(sources)
+        return torch.vmap(one)(widened(sources))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -124,8 +124,10 @@ class Recording(TorchFunctionMode):
     def _noted(self, item: Any) -> Any:
         if not isinstance(item, Tensor) or isinstance(item, nn.Parameter):
             return item
+        if id(item) in self._slots:
+            return _Slot(self._slots[id(item)])
         # A constant is copied, because the model may yet overwrite it.
-        return _Slot(self._slots[id(item)]) if id(item) in self._slots else item.clone()
+        return (widened(item) if item.is_floating_point() else item).clone()
 
     def _slot_for(self, tensor: Tensor) -> int:
         if id(tensor) not in self._slots:
