@@ -144,6 +144,7 @@ def test_random_weights_follow_the_seed_alone():
     [
         ({"input_size": 448}, "resize to 512, centre crop 448x448"),
         ({"input_size": "112x224"}, "resize to 128x256, centre crop 112x224"),
+        ({"resize": 100, "fit": "stretch"}, "stretch to 224x224"),
         ({"resize": "224x224"}, "resize to 224x224 (bilinear)"),
         (
             {"fit": "pad", "mean": 0.5, "std": 0.25},

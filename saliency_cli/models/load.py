@@ -179,9 +179,11 @@ def _preprocessing(built: Built, settings: Settings) -> Preprocessing:
     grey = stem is not None and stem.in_channels == 1
     how = preprocessing.greyed(built.preprocessing) if grey else built.preprocessing
     how = preprocessing.with_settings(how, settings)
+    if settings.resize and settings.fit != "crop":
+        built.notes.append(f"--resize has no effect with --fit {settings.fit}.")
     if built.preprocessing_is_a_guess and not (settings.input_size and settings.mean and settings.std):
         built.notes.append(
-            f"Assumed preprocessing: {how}. If training differed, set --input-size, --resize, --mean, --std."
+            "The preprocessing is assumed. If training differed, set --input-size, --resize, --mean, --std."
         )
     return how
 

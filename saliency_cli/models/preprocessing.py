@@ -43,14 +43,13 @@ def resized(how: Preprocessing, size: tuple[int, ...]) -> Preprocessing:
 def with_settings(how: Preprocessing, settings: Settings) -> Preprocessing:
     if settings.input_size:
         how = resized(how, settings.input_size)
-    mean, std, resize = settings.mean or how.mean, settings.std or how.std, settings.resize or how.resize
+    mean, std = settings.mean or how.mean, settings.std or how.std
+    resize = settings.resize if settings.resize and settings.fit == "crop" else how.resize
     if not {len(mean), len(std)} <= {1, 3}:
         raise UsageError("--mean and --std each take three values (R,G,B), or one for all channels.")
     if max(mean) > 1:
         raise UsageError("--mean and --std are on a scale of 0 to 1. Divide them by 255.")
-    if settings.resize and settings.fit != "crop":
-        raise UsageError(f"--resize applies only to --fit crop. With --fit {settings.fit}, use --input-size.")
-    if settings.resize and (resize[0] < how.input_size[0] or resize[-1] < how.input_size[1]):
+    if resize != how.resize and (resize[0] < how.input_size[0] or resize[-1] < how.input_size[1]):
         raise UsageError(
             f"--resize is smaller than the model's input, {'x'.join(map(str, how.input_size))}. "
             "Raise it, or lower --input-size."
