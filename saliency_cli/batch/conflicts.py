@@ -29,8 +29,9 @@ def same_model_without_loading(settings: Settings, recorded: RunFile) -> bool:
         return False
     if settings.classes and read_classes(settings.classes) != recorded.card["classes"]:
         return False
-    checkpoint = recorded.card["weights"]["file_sha256"]
-    return not checkpoint or checkpoint == file_sha256(os.path.expanduser(settings.weights))
+    weights = recorded.card["weights"]
+    is_published = weights["source"].startswith("hf:") or not weights["file_sha256"]
+    return is_published or weights["file_sha256"] == file_sha256(os.path.expanduser(settings.weights))
 
 
 def conflicts(settings: Settings, card: Card, recorded: RunFile, manifest: Manifest) -> list[Conflict]:

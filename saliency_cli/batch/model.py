@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from saliency_cli.batch.progress import Progress
 from saliency_cli.engine.stage import ExplainStage, resolve_gpus, visible_gpus
-from saliency_cli.errors import UsageError
 from saliency_cli.models.layers import usable_layers
 from saliency_cli.models.load import LoadedModel, load_model
 from saliency_cli.settings import Settings
@@ -31,7 +30,6 @@ def open_model(settings: Settings, progress: Progress, recorded: RunFile | None 
     loaded = load_model(settings, kept["source"] if kept else None)
     if kept and kept["fallback"]:
         log.warning("Keeping to this folder's weights, %s. They are not torchvision's own.", kept["source"])
-        loaded = dataclasses.replace(loaded, weights=loaded.weights | {"fallback": True})
     stage = ExplainStage(loaded, here, progress.evaluated)
     return Model(loaded, stage, _card(settings, loaded, stage))
 
@@ -55,7 +53,7 @@ def _weights_to_keep(settings: Settings, recorded: RunFile | None) -> dict | Non
 
 
 def _card(settings: Settings, loaded: LoadedModel, stage: ExplainStage) -> Card:
-    head = stage.head
+    head, names = stage.head, list(loaded.class_names)
     return {
         "name": settings.model,
         "weights": loaded.weights,
@@ -74,16 +72,5 @@ def _card(settings: Settings, loaded: LoadedModel, stage: ExplainStage) -> Card:
         "fingerprint": stage.survey.fingerprint,
         "notes": loaded.notes,
         "libraries": loaded.libraries,
-        "classes": _class_names(list(loaded.class_names), head.outputs, head.classes, bool(settings.classes)),
+        "classes": names if len(names) == head.classes else [f"class {i}" for i in range(head.classes)],
     }
-
-
-def _class_names(names: list[str], outputs: int, count: int, given: bool) -> list[str]:
-    if len(names) == outputs == 1:
-        return [f"not {names[0]}", names[0]]
-    if given and len(names) != count:
-        head = "one logit, so two classes" if outputs == 1 else f"{count} classes"
-        raise UsageError(
-            f"--classes has {len(names)} names, but the model has {head}. Give one name for each."
-        )
-    return names if len(names) == count else [f"class {index}" for index in range(count)]

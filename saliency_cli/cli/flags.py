@@ -24,6 +24,8 @@ def takes_settings(names: Collection[str]) -> Callable[[Callable[[Settings], Non
     def decorate(function: Callable[[Settings], None]) -> Callable[..., None]:
         def command(config: Path | None, **flags: Any) -> None:
             given = {_key(name): value for name, value in flags.items() if value not in (None, [], ())}
+            if "classes" in given:  # in a config's list a name may hold a comma; on a flag it separates
+                given["classes"] = ",".join(given["classes"])
             function(combine(config, given))
 
         parameters = [_keyword(name, _annotation(name)) for name in Settings.model_fields if name in names]

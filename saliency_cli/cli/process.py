@@ -60,6 +60,7 @@ def libraries_hushed(verbose: bool) -> Iterator[None]:
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         if not verbose:
             warnings.simplefilter("ignore")
+            logging.basicConfig(handlers=[logging.NullHandler()])  # decoders' remarks name no file
             os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
             os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         yield

@@ -53,11 +53,7 @@ def _print_ranking(summary: Summary) -> None:
     for (metric, target), scores in groupby(summary.ranking, lambda score: (score.metric, score.target)):
         better = "higher" if metric in METRICS and METRICS[metric].higher_is_better else "lower"
         out.print(plain(f"\n{metric}, target {target} ({better} is better)", "bold"))
-        rows = [(s.method, f"{s.mean:.3f}", _interval(s.low, s.high), f"{s.count:,}") for s in scores]
+        rows = [(s.method, f"{s.mean:.3f}", f"{s.low:.3f} to {s.high:.3f}", f"{s.count:,}") for s in scores]
         print_table(out, rows, "Method", "Mean", "95% interval", "Images")
     if summary.ranking:
         out.print()
-
-
-def _interval(low: float | None, high: float | None) -> str:
-    return "" if low is None or high is None else f"{low:.3f} to {high:.3f}"
