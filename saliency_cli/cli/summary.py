@@ -32,8 +32,9 @@ def print_summary(summary: Summary) -> None:
     counts += [f"{summary.failed:,} failed"] if summary.failed else []
     ending = ". Dry run: nothing was written." if summary.dry_run else f" in {summary.seconds:.1f} s"
     out.print(plain(f"{counted(summary.images, 'image')}: {', '.join(counts)}{ending}", "bold"))
-    for path in (summary.output, *summary.files):
-        out.print(plain(f"Output: {path}"))
+    out.print(plain(f"Output: {summary.output}"))
+    for path in summary.files:
+        out.print(plain(f"        {path}"))
 
 
 def print_failures(summary: Summary) -> None:
@@ -52,7 +53,8 @@ def _prediction(row: dict[str, Any]) -> tuple[str, ...]:
 def _print_ranking(summary: Summary) -> None:
     for (metric, target), scores in groupby(summary.ranking, lambda score: (score.metric, score.target)):
         better = "higher" if metric in METRICS and METRICS[metric].higher_is_better else "lower"
-        out.print(plain(f"\n{metric}, target {target} ({better} is better)", "bold"))
+        out.print()
+        out.print(plain(f"{metric}, target {target} ({better} is better)", "bold"))
         rows = [(s.method, f"{s.mean:.3f}", f"{s.low:.3f} to {s.high:.3f}", f"{s.count:,}") for s in scores]
         print_table(out, rows, "Method", "Mean", "95% interval", "Images")
     if summary.ranking:
