@@ -210,6 +210,32 @@ def test_the_stage_normalises_pixels_and_takes_ranks_classes_and_contrasts():
         np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-7)
 
 
+def test_targets_boxes_and_keys_stay_with_their_images_on_four_gpus():
+    wanted, against = np.array([[-1, 3], [2, -2], [0, 4]]), np.array([[-1, 0], [1, -1], [-1, -1]])
+    boxes = PIXELS[..., 0] > 128
+    work = {
+        "methods": ["gradcam", "random"],
+        "metrics": list(catalog.METRICS),
+        "boxes": boxes,
+        "tensors": True,
+    }
+    with simulated_gpus.simulate(last_first=True):
+        one, four = (
+            stage_for(conv_net(), gpus=gpus, cpu_replicas=1).explain(PIXELS, "abc", wanted, against, **work)
+            for gpus in ("none", "all")
+        )
+    assert list(four["metrics"]["gradcam"]) == list(catalog.METRICS)
+    torch.testing.assert_close(four, one, equal_nan=True)
+
+
+def test_the_stages_statistics_equal_the_explainers():
+    batch, classes = torch.from_numpy((PIXELS / 255 - MEAN) / STD).permute(0, 3, 1, 2), np.array([4, 0, 2])
+    ours = stage_for(conv_net(), ema_decay=0.5).channel_stats(
+        [(PIXELS[:2], classes[:2]), (PIXELS[2:], classes[2:])]
+    )
+    assert_same(ours, on_cpu(conv_net()).channel_stats([batch], classes, decay=0.5))
+
+
 def passes(methods, targets):
     """How often the forward pass, and backward passes, go through a layer on each side of the tapped one."""
     model, counts = conv_net(), Counter()

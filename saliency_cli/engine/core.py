@@ -143,8 +143,8 @@ class Engine:
             tried = self._rows if job.multi_pass else math.ceil(len(batch.inputs) / self._count)
             if tried == 1:
                 raise SaliencyError(
-                    f"Out of memory with one image per replica ({gist(error)}). Try a smaller --input-size or "
-                    f"model, --precision bf16, or {'--gpus none' if self._gpus else '--cpu-replicas 1'}."
+                    f"Out of memory with one image per replica ({gist(error)}). Try a smaller model or "
+                    f"--input-size, or {'--precision bf16' if self._gpus else '--cpu-replicas 1'}."
                 ) from error
             self._rows = tried // 2
             log.warning("Out of memory at a batch of %d per replica. Going on with %d.", tried, self._rows)
