@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from PIL import Image
 from scipy import stats
 
 from report_folders import HandMadeRun, spot
+from runs import model_flags, plant
 from saliency_cli.errors import UsageError
 from saliency_cli.report import overview
 from saliency_cli.report.averages import MeanCurves, MeanMaps
@@ -225,3 +227,20 @@ def test_a_thumbnail_is_small_and_carries_no_metadata():
 def test_building_needs_no_torch():
     code = "import sys, saliency_cli.report.build; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_real_run_reports_its_mistake_and_rebuilds_alike(saliency, tmp_path):
+    photos, out = tmp_path / "photos", tmp_path / "out"
+    plant(photos / "red" / "a.png", "red")
+    plant(photos / "red" / "b.png", "blue")
+    flags = ["--truth", "folders", "-t", "top1,contrast", "--metric", "deletion", "--report"]
+    assert saliency("run", str(photos), *model_flags(), *flags, "-o", str(out))[0] == 0
+    with (out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = {(row["image"][-5:], row["prediction"], row["correct"]) for row in csv.DictReader(file)}
+    assert rows == {("a.png", "red", "1"), ("b.png", "blue", "0")}
+    page = (out / "report.html").read_text("utf-8")
+    assert '<b id="accuracy">50.0%' in page and "red → blue" in page and "<polyline" in page
+    shutil.rmtree(out / "report_files")
+    (out / "report.html").unlink()
+    assert saliency("report", str(out))[0] == 0
+    assert (out / "report.html").read_text("utf-8") == page

@@ -60,13 +60,14 @@ class _Sample:
         self.mean += step / self.count
         self.squares += step * (value - self.mean)
 
-    def interval(self, metric: str) -> tuple[float, float]:
+    def interval(self, metric: str, target: str) -> tuple[float, float]:
         """Cut to the values that the metric can take, which are all that one image rules out."""
         if metric == "pointing":
             return wilson(min(max(self.mean, 0), 1) * self.count, self.count)
         freedom = self.count - 1
         reach = _student(freedom) * math.sqrt(self.squares / freedom / self.count) if freedom else math.inf
-        least = -1.0 if metric == "randomisation" else 0.0
+        is_difference = target == "contrast" and metric in ("deletion", "insertion")
+        least = -1.0 if is_difference or metric == "randomisation" else 0.0
         return max(self.mean - reach, min(least, self.mean)), min(self.mean + reach, max(1.0, self.mean))
 
 
@@ -129,7 +130,7 @@ class Totals:
     def ranking(self) -> list[Score]:
         """Grouped by metric and target, with the best method of each group first."""
         scores = [
-            Score(*key, sample.mean, *sample.interval(key[0]), sample.count)
+            Score(*key, sample.mean, *sample.interval(*key[:2]), sample.count)
             for key, sample in self._samples.items()
         ]
 
