@@ -8,8 +8,10 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.torch
+import timm
 import torch
 import torchvision
+import transformers
 from torch import nn
 from torch.nn.utils import prune
 
@@ -231,3 +233,29 @@ def test_files_that_are_no_checkpoint(path, spoil, words):
     spoil(path)
     with pytest.raises(SaliencyError, match=words):
         load(path)
+
+
+def test_a_timm_model_fine_tuned_at_another_size(path):
+    model = timm.create_model("test_vit", num_classes=2, in_chans=1, img_size=32)
+    torch.save({"state_dict": model.state_dict()}, path)
+    loaded = load(path, "timm:test_vit")
+    assert (loaded.preprocessing.shape, loaded.class_names) == ((1, 32, 32), [])
+    assert_same(loaded, model)
+
+
+def test_a_fine_tuned_transformers_model(path):
+    sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+    transformers.ResNetConfig(**sizes, num_labels=5).save_pretrained(path.parent)
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes, num_labels=3)).eval()
+    torch.save(model.state_dict(), path)
+    x = torch.randn(2, 3, 32, 32)
+    assert torch.equal(load(path, f"hf:{path.parent}").module(x).logits, model(x).logits)
+
+
+def test_a_vits_input_size_comes_from_its_checkpoint(path, monkeypatch):
+    def tiny(name, image_size):
+        return torchvision.models.VisionTransformer(image_size, 16, 1, 2, 8, 8)
+
+    monkeypatch.setattr(torchvision.models, "get_model", tiny)
+    torch.save(tiny("", 384).state_dict(), path)
+    assert load(path, "vit_b_16", input_size=None).preprocessing.input_size == (384, 384)

@@ -9,6 +9,7 @@ import torchvision
 from saliency_cli import Settings
 from saliency_cli.models.classifier import private_copy
 from saliency_cli.models.layers import choose_layers, require_spatial
+from saliency_cli.models.layout import Layout
 from saliency_cli.models.load import load_model, model_names
 from saliency_cli.models.survey import layer_tensor, survey
 
@@ -26,6 +27,13 @@ TIMM = """
     vit_base_patch32_siglip_256 volo_d1_224 ese_vovnet19b_dw xcit_nano_12_p16_224 xception41
 """.split()  # noqa: SIM905
 SMALLER = {"timm:vit_small_patch14_reg4_dinov2": 112, "vit_h_14": 112}
+# Untrained, these spread a local change evenly over their grid, so it is compared with the known one.
+NOT_LOCAL = {
+    "timm:convmixer_768_32": Layout("channels_first", (32, 32), 768),
+    "timm:levit_128s": Layout("tokens", (4, 4), 384),
+    "timm:repvgg_a0": Layout("channels_first", (7, 7), 1280),
+    "timm:tiny_vit_5m_224": Layout("channels_first", (7, 7), 320),
+}
 
 
 def check(model, size=None):
@@ -37,6 +45,9 @@ def check(model, size=None):
     (layer,) = choose_layers(found, module, ["auto"])
     require_spatial([layer], found)
     assert not layer.incidental
+    if model in NOT_LOCAL:
+        assert layer.layout == NOT_LOCAL[model]
+        return layer
 
     def quarters(tensor):
         height, width = (side // 2 for side in tensor.shape[-2:])

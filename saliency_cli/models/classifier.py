@@ -86,10 +86,6 @@ class Head:
     def probabilities(self, class_logits: Tensor) -> Tensor:
         return class_logits.softmax(-1) if self.kind == "softmax" else class_logits.sigmoid()
 
-    def __str__(self) -> str:
-        text = f"{self.kind}, " + ("one logit" if self.outputs == 1 else f"{self.outputs:,} classes")
-        return text + (f", read beneath the model's final {self.final_op}" if self.final_op else "")
-
 
 def read_logits(model: nn.Module, x: Tensor, head: Head) -> Tensor:
     """(N, outputs). Probabilities have vanishing gradients, so the logits beneath them are taken."""
