@@ -79,12 +79,9 @@ class _Run:
             return summary
         if tasks:
             self._process(tasks, Recipe.of(settings, self.model.card))
-            card = self.model.card
         summary.tally(
             (self._records(key, recipe, labels) for key in self.found.keys), len(recipe.class_names)
         )
-        if tasks:
-            self._write_run_file(card)  # again, for the warnings
         if settings.report:
             from saliency_cli.report.build import build_report
 
@@ -131,6 +128,7 @@ class _Run:
             from saliency_cli.batch.pipeline import process
 
             process(tasks, recipe, model.stage, on_saved)
+        self._write_run_file(model.card)  # again, with the warnings that came up
 
     def _write_run_file(self, card: Card) -> None:
         options = (self.recorded.options if self.recorded else {}) | options_in_use(self.settings)
