@@ -13,7 +13,7 @@ from saliency_cli.imaging.geometry import Box
 
 SIGNED_COLORMAP = "RdBu_r"
 SKETCH_SIDE = 14
-_CLIP_PERCENTILE = 99.5  # a few extreme pixels would leave the rest of a pixel map invisible
+_CLIP_PERCENTILE = 99  # a few extreme pixels would leave the rest of a pixel map invisible
 _DIMMED = [round(level * 0.35) for level in range(256)] * 3
 
 
@@ -45,8 +45,6 @@ def limits(raw: np.ndarray, kind: Kind) -> tuple[float, float]:
         rank = round((len(sizes) - 1) * _CLIP_PERCENTILE / 100)
         top = float(np.partition(sizes, rank)[rank]) or top
     top = top or 1.0
-    if kind == "pixels" and raw.min() < top:  # SmoothGrad's noise lifts every pixel well above zero
-        return float(raw.min()), top
     return -top if is_signed(kind) else 0.0, top
 
 
@@ -141,5 +139,6 @@ class Canvas:
 @cache
 def _opacity(alpha: float, kind: Kind) -> list[int]:
     """Per level: about `alpha` where the map is zero, and more opaque as it grows."""
-    strength = np.abs(np.linspace(-1, 1, 256)) if is_signed(kind) else np.linspace(0, 1, 256)
-    return (255 * (1 - (1 - alpha) ** (1.5 + 4 * strength))).round().astype(int).tolist()
+    # Cubed for magnitudes: SmoothGrad is middling nearly everywhere, and would hide the whole photo.
+    strength = np.abs(np.linspace(-1, 1, 256)) if is_signed(kind) else np.linspace(0, 1, 256) ** 3
+    return (255 * (1 - (1 - alpha) ** (1.3 + 4 * strength))).round().astype(int).tolist()

@@ -82,7 +82,7 @@ class Recording(TorchFunctionMode):
 
     @property
     def tolerance(self) -> float:
-        """How far, as a share, rounding may put a replay from the model, which may have run under autocast."""
+        """The share by which rounding may put a replay off the model, which may have used autocast."""
         return 0.03 if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in self._kept) else 1e-3
 
     def reaches(self, result: Tensor) -> bool:
