@@ -7,8 +7,9 @@ import torch
 import torchvision
 
 from saliency_cli import Settings
+from saliency_cli.errors import UsageError
 from saliency_cli.models.classifier import private_copy
-from saliency_cli.models.layers import choose_layers, require_spatial
+from saliency_cli.models.layers import choose_layers, require_spatial, usable_layers
 from saliency_cli.models.layout import Layout
 from saliency_cli.models.load import load_model, model_names
 from saliency_cli.models.survey import layer_tensor, survey
@@ -83,6 +84,14 @@ def check(model, size=None):
 def test_representative_architectures(model, size, name, grid, channels):
     layer = check(model, size)
     assert (layer.name, layer.layout.grid, layer.layout.channels) == (name, grid, channels)
+
+
+def test_hieras_shuffled_tokens_are_refused():
+    model = load_model(Settings(model="timm:hiera_tiny_224", weights="random")).module
+    found = survey(model, (3, 224, 224))
+    assert {layer.layout.grid for layer in usable_layers(found) if layer.layout.kind == "tokens"} == {(7, 7)}
+    with pytest.raises(UsageError, match="no spatial layout"):
+        require_spatial(choose_layers(found, model, ["blocks.4"]), found)
 
 
 @pytest.mark.slow

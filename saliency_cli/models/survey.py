@@ -80,13 +80,22 @@ def survey(model: nn.Module, shape: tuple[int, ...], head: str = "auto") -> Surv
         )
     return Survey(
         head=found,
-        layers=watcher.layers,
+        layers=_without_unrolled_layouts(watcher.layers, model),
         input_has_gradient=input_has_gradient,
         fingerprint=logits.detach()[:, :_FINGERPRINT_LOGITS].flatten()[:_FINGERPRINT_LOGITS].tolist(),
         call_order=call_order,
         readout_tokens=watcher.readout_tokens,
         example=example,
     )
+
+
+def _without_unrolled_layouts(layers: dict[str, Layer], model: nn.Module) -> dict[str, Layer]:
+    """Hiera shuffles its tokens, and they are back in row order only on its last, smallest grid."""
+    if not any(type(module).__name__ == "Unroll" for module in model.modules()):
+        return layers
+    grids = {name: it.layout.grid for name, it in layers.items() if it.layout and it.layout.kind == "tokens"}
+    shuffled = {name for name, grid in grids.items() if grid != min(grids.values())}
+    return {name: replace(it, layout=None) if name in shuffled else it for name, it in layers.items()}
 
 
 def has_zero_weight(module: nn.Module) -> bool:
