@@ -4,22 +4,17 @@ import contextlib
 import logging
 import os
 import pickle
-import signal
-import socket
-import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
-from unittest import mock
-from urllib.parse import urlsplit
 
 from saliency_cli import __version__
 from saliency_cli.batch import cluster_worker
 from saliency_cli.batch.cluster_pool import Node, Pool, plan_pool
+from saliency_cli.batch.cluster_session import knock, session
 from saliency_cli.batch.job import Recipe, Task
-from saliency_cli.errors import SaliencyError, UsageError, first_few, gist, import_extra
-from saliency_cli.host import usable_cores
+from saliency_cli.errors import SaliencyError, first_few, gist, import_extra
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
@@ -30,7 +25,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_CONNECT_SECONDS = 5
 _CHECK_SECONDS = 120
 
 
@@ -102,94 +96,21 @@ class Cluster:
 def connect(settings: Settings, folder: OutputFolder, sample_sources: Sequence[str]) -> Iterator[Cluster]:
     """Join or start the cluster, and check that its nodes see the folder and these inputs."""
     assert settings.ray
-    with _session(settings.ray, settings.verbose):
-        import ray
-
+    knock(settings.ray)
+    ray = import_extra("ray", "ray")
+    import_extra("ray.data", "ray")
+    with session(ray, settings.ray, settings.verbose):
         pool = plan_pool([_node(entry) for entry in ray.nodes() if entry["Alive"]], settings)
         _check_nodes(pool.nodes, folder, sample_sources)
+        free = ray.available_resources()
+        if free.get("CPU", 0) < pool.cores or free.get("GPU", 0) < pool.on_gpus:
+            log.warning("The Ray cluster is busy. The run starts when there is room for an actor.")
         yield Cluster(pool, folder)
 
 
 def _node(entry: dict[str, Any]) -> Node:
     cores, gpus = (int(entry["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
     return Node(entry["NodeID"], f"{entry['NodeManagerHostname']} ({entry['NodeName']})", cores, gpus)
-
-
-@contextlib.contextmanager
-def _session(address: str, verbose: bool) -> Iterator[None]:
-    if address not in ("local", "auto"):
-        _knock(address)
-    ray = import_extra("ray", "ray")
-    import_extra("ray.data", "ray")
-    if ray.is_initialized():  # by a Python caller, who keeps it
-        if address != "auto":
-            raise UsageError("This process is already connected to Ray. Give ray='auto' to use that cluster.")
-        yield
-        return
-    try:
-        _init(address, verbose)
-        yield
-    finally:
-        ray.shutdown()
-
-
-def _init(address: str, verbose: bool) -> None:
-    import ray
-
-    options: dict[str, Any] = {}
-    try:
-        with contextlib.ExitStack() as stack:
-            handler = signal.getsignal(signal.SIGTERM)
-            if handler is not None and threading.current_thread() is threading.main_thread():
-                stack.callback(signal.signal, signal.SIGTERM, handler)  # Ray's would change our exit code
-            # A port that is open but not Ray's would be tried twenty times.
-            stack.enter_context(mock.patch("ray._private.ray_constants.NUM_REDIS_GET_RETRIES", 2))
-            if not verbose:
-                options |= {"logging_level": logging.CRITICAL, "log_to_driver": False}
-                stack.enter_context(mock.patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL="fatal"))
-                logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-            if address == "local":
-                options |= {"num_cpus": usable_cores(), "include_dashboard": False}
-                stack.enter_context(loopback_only())
-            ray.init(address, **options)
-    except Exception as error:
-        raise SaliencyError(
-            f"Cannot use Ray at {address!r} ({gist(error)}). Add -v for Ray's log."
-        ) from error
-
-
-def _knock(address: str) -> None:
-    """Ray itself goes on trying a dead address for minutes."""
-    try:
-        where = urlsplit(f"//{address}")
-        if where.path or not where.hostname or not where.port:
-            raise ValueError(address)
-    except ValueError:
-        raise UsageError(
-            f"--ray takes local, auto or the head node's HOST:PORT (often port 6379), not {address!r}."
-        ) from None
-    try:
-        socket.create_connection((where.hostname, where.port), _CONNECT_SECONDS).close()
-    except OSError as error:
-        raise SaliencyError(
-            f"No Ray cluster answers at {address} ({error.strerror or error}). "
-            "Start one with `ray start --head`, or give --ray local."
-        ) from error
-
-
-@contextlib.contextmanager
-def loopback_only() -> Iterator[None]:
-    """Ray nodes started inside this block listen on loopback and contact nothing outside."""
-    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with (
-        mock.patch.dict(os.environ, environment),
-        # The same switch, which this process has read already. On, Ray seeks its address by way of 8.8.8.8.
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # With the dashboard and usage reports off, this process would still start, only to ask the clouds'
-        # metadata services where it is. Ray has no setting against that.
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        yield
 
 
 def _check_nodes(nodes: Sequence[Node], folder: OutputFolder, sources: Sequence[str]) -> None:

@@ -1,0 +1,126 @@
+"""Joining a Ray cluster, or starting a private one, without Ray taking over the console or the signals.
+
+Ray is handed in, or named in strings: only the cluster module imports it.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from saliency_cli.errors import SaliencyError, UsageError, gist
+from saliency_cli.host import usable_cores
+
+log = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 5
+_STDERR = 2
+
+
+@contextlib.contextmanager
+def session(ray: ModuleType, address: str, verbose: bool) -> Iterator[None]:
+    if ray.is_initialized():  # by a Python caller, who keeps it
+        if address != "auto":
+            raise UsageError("This process is already connected to Ray. Give ray='auto' to use that cluster.")
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        # Ray Data keeps usage figures of its own, for which it queries a Prometheus server.
+        stack.enter_context(mock.patch.dict(os.environ, RAY_DATA_USAGE_DISABLED="1"))
+        stack.enter_context(_notices_as_warnings(verbose))
+        stack.callback(ray.shutdown)
+        try:
+            _init(ray, address, verbose)
+        except Exception as error:
+            raise SaliencyError(
+                f"Cannot use Ray at {address!r} ({gist(error)}). Add -v for Ray's log."
+            ) from error
+        yield
+
+
+def _init(ray: ModuleType, address: str, verbose: bool) -> None:
+    options: dict[str, Any] = {"log_to_driver": False}  # stdout belongs to --json
+    with contextlib.ExitStack() as stack:
+        handler = signal.getsignal(signal.SIGTERM)
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, handler)  # Ray's would change our exit code
+        # A port that is open but not Ray's would be tried twenty times.
+        stack.enter_context(mock.patch("ray._private.ray_constants.NUM_REDIS_GET_RETRIES", 2))
+        if not verbose:
+            options["logging_level"] = logging.CRITICAL
+            stack.enter_context(_quiet_start())
+        if address == "local":
+            options |= {"num_cpus": usable_cores(), "include_dashboard": False}
+            stack.enter_context(loopback_only())
+        ray.init(address, **options)
+
+
+@contextlib.contextmanager
+def _quiet_start() -> Iterator[None]:
+    """Ray's native code logs to the descriptor itself, and announces there that it was told not to."""
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    console = os.dup(_STDERR)
+    try:
+        with open(os.devnull, "wb") as nowhere, mock.patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL="fatal"):
+            os.dup2(nowhere.fileno(), _STDERR)
+            yield
+    finally:
+        os.dup2(console, _STDERR)
+        os.close(console)
+
+
+def _notices_as_warnings(whole: bool) -> contextlib.AbstractContextManager[object]:
+    """Ray would print a coloured paragraph for each dead worker and each retry, and on stdout."""
+    seen: set[str] = set()
+
+    def warn(notice: dict[str, Any], *_: object, **__: object) -> None:
+        text = " ".join(notice["lines"]).strip(" .\n")
+        text = text if whole else text.split(". ")[0]
+        if text not in seen:
+            seen.add(text)
+            log.warning("Ray: %s.", text)
+
+    return mock.patch("ray._private.worker.print_to_stdstream", warn, create=True)
+
+
+def knock(address: str) -> None:
+    """Ray itself goes on trying a dead address for minutes."""
+    if address in ("local", "auto"):
+        return
+    try:
+        where = urlsplit(f"//{address}")
+        if where.path or not where.hostname or not where.port:
+            raise ValueError(address)
+    except ValueError:
+        raise UsageError(
+            f"--ray takes local, auto or the head node's HOST:PORT (often port 6379), not {address!r}."
+        ) from None
+    try:
+        socket.create_connection((where.hostname, where.port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise SaliencyError(
+            f"No Ray cluster answers at {address} ({error.strerror or error}). "
+            "Start one with `ray start --head`, or give --ray local."
+        ) from error
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Ray nodes started inside this block listen on loopback and contact nothing outside."""
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with (
+        mock.patch.dict(os.environ, environment),
+        # The same switch, which this process has read already. On, Ray seeks its address by way of 8.8.8.8.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # With the dashboard and usage reports off, this process would still start, only to ask the clouds'
+        # metadata services where it is. Ray has no setting against that.
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
