@@ -1,0 +1,173 @@
+"""The comparisons. Each job measures its trials, prints their table, and yields its goals."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from harness import OURS, TRIVIAL, Bench, Trial, execute
+from saliency_cli.host import usable_cores
+
+PGC, CAPTUM, TORCHCAM = PEERS = "pytorch-grad-cam", "Captum", "torchcam"
+TUNED, PLAIN = "tuned Captum", "plain inference"
+FIVE_METHODS = "saliency,gradcam,gradcampp,layercam,inputxgrad"
+SAME_MAP = 1e-3
+# Rounding flips a few ReLUs and max-pool winners, and each flip moves single pixels of an input gradient.
+SAME_GRADIENT = 5e-2
+
+
+class Goal(NamedTuple):
+    what: str
+    value: float
+    bound: float
+    at_least: bool = True
+    is_speed: bool = True
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.bound if self.at_least else self.value <= self.bound
+
+    def row(self) -> list[str]:
+        if self.is_speed and math.isnan(self.value):
+            return [self.what, "lost in start-up: use more photos", "", ""]
+        value = f"{self.value:.2f}x" if self.is_speed else f"{self.value:.1e}"
+        bound = f"{'at least' if self.at_least else 'at most'} {self.bound:g}{'x' if self.is_speed else ''}"
+        return [self.what, value, bound, "yes" if self.met else "**no**"]
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+@dataclass
+class Jobs:
+    bench: Bench
+    photos: int
+    slow_photos: int
+    gpus: int
+
+    def _race(self, title: str, *trials: Trial, names: Sequence[str] = ()) -> list[float]:
+        """Each trial's time per photo, as a multiple of the first one's."""
+        bench = self.bench
+        bench.measure(*trials)
+        ratios = [bench.per_photo(trial) / bench.per_photo(trials[0]) for trial in trials]
+        rows = [
+            [
+                name,
+                f"{trial.photos:,}",
+                f"{bench.usage(trial).seconds:.1f}",
+                f"{bench.usage(trial.start_up).seconds:.1f}",
+                f"{bench.per_photo(trial):,.1f}",
+                f"{ratio:.2f}",
+                f"{bench.usage(trial).megabytes:,.0f}",
+            ]
+            for name, trial, ratio in zip(names or map(str, trials), trials, ratios, strict=True)
+        ]
+        print_table(
+            title, ["", "Photos", "Whole, s", "Start-up, s", "Per photo, ms", "Ratio", "Peak MB"], rows
+        )
+        return ratios
+
+    def _agreement(self, title: str, ours: Trial, other: Trial) -> Goal:
+        bound = SAME_GRADIENT if ours.method in ("saliency", "integratedgradients") else SAME_MAP
+        gap = self.bench.difference(ours, other)
+        return Goal(
+            f"{title}: largest gap to the maps of {other}", gap, bound, at_least=False, is_speed=False
+        )
+
+    def _duel(self, title: str, ours: Trial, peer: str, goal: float, photos: int = 0) -> Iterator[Goal]:
+        other = replace(ours, tool=peer, photos=photos or ours.photos)
+        yield Goal(f"{title}: speed against {peer}", self._race(title, ours, other)[1], goal)
+        yield self._agreement(title, ours, other)
+
+    def gradcam(self) -> Iterator[Goal]:
+        title = "Grad-CAM, ResNet-18"
+        ours, *others = (Trial(tool, self.photos) for tool in (OURS, PLAIN, TUNED, *PEERS))
+        _, plain, tuned, *peers = self._race(title, ours, *others)
+        yield Goal(f"{title}: speed against the fastest peer", min(peers), 4)
+        yield Goal(f"{title}: speed against {TUNED}", tuned, 2)
+        yield Goal(f"{title}: speed against {PLAIN}", plain, 1)
+        unoptimised = Trial(OURS, min(self.photos, 8), flags="--no-optimize")
+        self.bench.run(unoptimised)
+        for other in (*others[1:], unoptimised):
+            yield self._agreement(title, ours, other)
+
+    def resnet50(self) -> Iterator[Goal]:
+        return self._duel("Grad-CAM, ResNet-50", Trial(OURS, self.photos // 2, model="resnet50"), TUNED, 1)
+
+    def saliency(self) -> Iterator[Goal]:
+        return self._duel("Saliency, ResNet-18", Trial(OURS, self.photos, "saliency"), TUNED, 1)
+
+    def five(self) -> Iterator[Goal]:
+        methods = ["saliency", FIVE_METHODS]
+        trials = [Trial(OURS, self.photos, method) for method in methods]
+        ratio = self._race("Five one-pass methods together", *trials, names=methods)[1]
+        yield Goal("Five methods: time against saliency alone", ratio, 1.4, at_least=False)
+
+    def ablationcam(self) -> Iterator[Goal]:
+        ours = Trial(OURS, self.photos, "ablationcam")  # a few photos would vanish in our start-up
+        return self._duel("Ablation-CAM", ours, PGC, 100, photos=max(1, self.slow_photos // 2))
+
+    def scorecam(self) -> Iterator[Goal]:
+        return self._duel("Score-CAM", Trial(OURS, self.slow_photos, "scorecam"), PGC, 1.7)
+
+    def integratedgradients(self) -> Iterator[Goal]:
+        ours = Trial(OURS, 2 * self.slow_photos, "integratedgradients")
+        return self._duel("Integrated gradients, 50 steps", ours, CAPTUM, 1.3)
+
+    def occlusion(self) -> Iterator[Goal]:
+        ours = Trial(OURS, 2 * self.slow_photos, "occlusion")
+        return self._duel("Occlusion, 169 positions", ours, CAPTUM, 1.3)
+
+    def memory(self) -> Iterator[Goal]:
+        trials = Trial(OURS, self.photos), Trial(OURS, 10 * self.photos), Trial(CAPTUM, self.photos)
+        self._race("Memory, Grad-CAM", *trials)
+        ours, tenfold, captum = (self.bench.usage(trial).megabytes for trial in trials)
+        yield Goal("Peak memory against Captum", ours / captum, 1.2, at_least=False)
+        yield Goal("Peak memory at ten times the photos", tenfold / ours, 1.1, at_least=False)
+
+    def startup(self) -> Iterator[Goal]:
+        done = Trial(OURS, self.photos)
+        self.bench.measure(done)
+        commands = {
+            "import torch, torchvision": ["-c", "import torch, torchvision"],
+            "`--help`": ["-m", "saliency_cli", "--help"],
+            "A rerun with nothing to do": self.bench.command(done),
+        }
+        seconds = {
+            name: statistics.median(execute(*command).seconds for _ in range(max(3, self.bench.repeats)))
+            for name, command in commands.items()
+        }
+        print_table("Start-up", ["", "Seconds"], ([name, f"{value:.2f}"] for name, value in seconds.items()))
+        torch = seconds.pop("import torch, torchvision")
+        for name, value in seconds.items():
+            yield Goal(f"{name}: time against importing torch", value / torch, 0.2, at_least=False)
+
+    def host(self) -> Iterable[Goal]:
+        trial = Trial(OURS, 10 * self.photos, model=TRIVIAL, flags="--gpus none")
+        self.bench.measure(trial)
+        rate, cores = 1000 / self.bench.per_photo(trial), usable_cores()
+        row = [
+            "Decode and write around a trivial model",
+            f"{trial.photos:,}",
+            f"{rate:.0f}",
+            f"{rate / cores:.0f}",
+        ]
+        print_table("The host side alone", ["", "Photos", "Photos/s", "Photos/s per core"], [row])
+        return ()
+
+    def scaling(self) -> Iterable[Goal]:
+        ids = [",".join(map(str, range(count))) for count in range(1, self.gpus + 1)]
+        for method, photos in (("gradcam", 10 * self.photos), ("scorecam", self.photos)) if ids else ():
+            trials = (Trial(OURS, photos, method, "resnet50", f"--gpus {gpus}") for gpus in ids)
+            self._race(f"From 1 to {self.gpus} GPUs: {method}, ResNet-50", *trials)
+        return ()
+
+    def ray(self) -> Iterator[Goal]:
+        title = "A one-machine Ray cluster against a local run"
+        local, cluster = (Trial(OURS, 5 * self.photos, flags=flags) for flags in ("", "--ray local"))
+        self._race(title, local, cluster)
+        yield self._agreement("Grad-CAM", local, cluster)
