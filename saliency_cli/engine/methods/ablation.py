@@ -61,7 +61,8 @@ def _by_replay(probe: Probe, row: int, removed: Tensor) -> Tensor | None:
     if not recording.reaches(result):
         return None
     rows = max(probe.chunk, probe.chunk * _HELD_BY_A_PASS * probe.inputs[row].numel() // recording.elements)
-    expected, scores = probe.logits[row], []
+    expected = probe.logits[row]
+    scores: list[Tensor] = []
     tolerance = recording.tolerance * expected.abs().max()
     for part in removed.split(rows):
         try:

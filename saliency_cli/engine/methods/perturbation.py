@@ -27,7 +27,7 @@ def occlusion(probe: Probe, patch: int, stride: int) -> Tensor:
         while part := list(itertools.islice(windows, probe.chunk)):
             hidden = image.new_zeros(len(part), *size)
             for index, window in enumerate(part):
-                hidden[index, *window] = 1
+                hidden[index][window] = 1
             fall = whole - probe.aim_all(probe.evaluate(image * (1 - hidden[:, None])), row)
             total += torch.tensordot(fall.T, hidden, 1)
             covered += hidden.sum(0)
