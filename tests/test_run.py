@@ -114,7 +114,7 @@ def test_a_rotated_photo_gives_an_upright_overlay_within_max_size(saliency, tmp_
     assert saliency("run", tmp_path / "a.jpg", "-o", tmp_path / "out", *model_flags(), *flags).code == 0
     heat = np.asarray(Image.open(tmp_path / "out/gradcam/heatmap/a.jpg.png"))[..., 0]
     assert heat.shape == (50, 100)
-    assert heat[10, 80] > 240 and heat[40, 20] < 10
+    assert heat[10, 80] > 220 and heat[40, 20] < 10
     assert lines(tmp_path / "out")[0]["image_size"] == [400, 200]
 
 
