@@ -34,7 +34,15 @@ def keep_freed_memory() -> None:
 
     This holds for the whole process, so only our own processes call it, never the library.
     """
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        mallopt(_M_TOP_PAD, 64 << 20)
+    _glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+    _glibc("mallopt", _M_TRIM_THRESHOLD, 256 << 20)
+    _glibc("mallopt", _M_TOP_PAD, 64 << 20)
+
+
+def return_freed_memory() -> None:
+    _glibc("malloc_trim", 0)
+
+
+def _glibc(function: str, *arguments: int) -> None:
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), function):
+        getattr(library, function)(*arguments)

@@ -12,9 +12,8 @@ from saliency_cli import __version__, catalog
 from saliency_cli.cli import describe
 from saliency_cli.cli.console import err, out, plain, print_table
 from saliency_cli.cli.flags import in_groups, takes_settings
-from saliency_cli.cli.process import libraries_hushed, well_behaved
+from saliency_cli.cli.process import libraries_hushed, tuned_for_torch, well_behaved
 from saliency_cli.errors import UsageError, nearest
-from saliency_cli.host import keep_freed_memory
 from saliency_cli.settings import Settings
 
 if TYPE_CHECKING:
@@ -54,11 +53,10 @@ def _over_images(job: Callable[[Settings, "Progress"], "Summary"], settings: Set
     from saliency_cli.cli.progress import ConsoleProgress
     from saliency_cli.cli.summary import print_failures, print_summary
 
-    keep_freed_memory()
     if not settings.inputs and not settings.quiet:
         err.print("No input was given, so the bundled sample images are used.")
     shown = contextlib.nullcontext(Progress()) if settings.quiet else ConsoleProgress()
-    with shown as progress, libraries_hushed(settings.verbose):
+    with shown as progress, libraries_hushed(settings.verbose), tuned_for_torch():
         summary = job(settings, progress)
     print_failures(summary)
     if settings.json_summary:

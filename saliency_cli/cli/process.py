@@ -1,6 +1,8 @@
-"""How a command behaves as a process: its log, its signals and its exit code."""
+"""How a command behaves as a process: its log, its signals, its memory and its exit code."""
 
+import atexit
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -11,6 +13,7 @@ from types import FrameType
 
 from saliency_cli.cli.console import LogToConsole, err, plain
 from saliency_cli.errors import SaliencyError, gist
+from saliency_cli.host import keep_freed_memory, return_freed_memory
 
 log = logging.getLogger("saliency_cli")
 
@@ -51,6 +54,17 @@ def well_behaved() -> Iterator[None]:
         log.setLevel(logging.NOTSET)
         for number, previous in before.items():
             signal.signal(number, previous)
+
+
+@contextlib.contextmanager
+def tuned_for_torch() -> Iterator[None]:
+    keep_freed_memory()
+    # Importing torch makes objects that never die. Searching them for garbage, as they are made and
+    # again at exit, would add a second to every run.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+    yield
+    return_freed_memory()  # at exit CUDA's libraries page themselves in, on top of whatever we still hold
 
 
 @contextlib.contextmanager

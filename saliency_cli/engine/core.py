@@ -22,8 +22,9 @@ from saliency_cli.engine.shard import Shard
 from saliency_cli.engine.suitability import require_suitable, warn_if_rows_mix
 from saliency_cli.engine.views import plan_views
 from saliency_cli.errors import SaliencyError, UsageError, gist
-from saliency_cli.models.folding import optimise
+from saliency_cli.models import winograd
 from saliency_cli.models.layers import choose_layers
+from saliency_cli.models.optimise import optimise
 from saliency_cli.models.survey import Layer, survey
 from saliency_cli.settings import Settings
 
@@ -176,10 +177,11 @@ class Engine:
         model, randomised = self._model, None
         if randomising_seed is not None:
             randomised = network(randomise_upper_layers(model, self.survey.call_order, randomising_seed))
-        main = (
-            network(*optimise(model, self.survey, self.layers)) if self._settings.optimize else network(model)
-        )
-        return Shard(main, randomised, self.survey.example.dtype)
+        channels_last = False
+        if self._settings.optimize:
+            with_winograd = not self._gpus and self._settings.precision == "fp32" and winograd.pays_here()
+            model, channels_last = optimise(model, self.survey, self.layers, with_winograd)
+        return Shard(network(model, channels_last), randomised, self.survey.example.dtype)
 
 
 def _chosen(setting: str | int, automatic: int) -> int:

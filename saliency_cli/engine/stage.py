@@ -36,9 +36,8 @@ class ExplainStage:
         self._jobs: dict[tuple[Any, ...], Job] = {}
         with _readable_errors(), plain_autograd():
             normalisation = (preprocessing.mean, preprocessing.std)
-            self._engine = Engine(
-                private_copy(loaded.module), self._shape, self._settings, normalisation, pulse
-            )
+            model = private_copy(loaded.module, share_weights=True)
+            self._engine = Engine(model, self._shape, self._settings, normalisation, pulse)
             self._job(settings.methods, settings.metric, "tensors" in settings.save)
         self.survey = self._engine.survey
         self.head = self.survey.head

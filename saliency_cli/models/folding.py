@@ -1,10 +1,7 @@
-"""A faster model with the same layers and values: batch norms folded away, and channels-last memory."""
+"""Folding each batch norm into the convolution that feeds it."""
 
-import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,46 +9,13 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 
-from saliency_cli.models.classifier import private_copy, read_logits
-from saliency_cli.models.survey import Layer, Survey, layer_tensor
-
-log = logging.getLogger(__name__)
-
 Pair = tuple[str, str]  # a convolution and the batch norm that alone reads it
-_TOLERANCE = 1e-4  # of a tensor's largest value
 
 
-def optimise(model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> tuple[nn.Module, bool]:
-    """A new module, and whether it wants channels-last inputs. `model`, a private copy, stays as it is.
-
-    A step that changes the logits or the values of `layers` is left out. Other layers may change.
-    """
-    if survey.example.ndim != 4 or not any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        return private_copy(model), False
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        with _Dataflow() as flow:
-            expected = _outputs(model, survey.example, survey, layers)
-        pairs = flow.pairs(model)
-        del flow
-        plans: list[tuple[list[Pair], bool]] = [(pairs, True), (pairs, False)] if pairs else []
-        plans.append(([], True))
-        for folds, channels_last in plans:
-            memory = torch.channels_last if channels_last else torch.contiguous_format
-            try:
-                faster = _rebuilt(model, folds, memory)
-                got = _outputs(faster, survey.example.clone(memory_format=memory), survey, layers)
-                if all(_close(new, old) for new, old in zip(got, expected, strict=True)):
-                    return faster, channels_last
-            except Exception as error:  # most often view() on channels-last memory
-                log.debug(f"With {len(folds)} folds and {memory} the model fails: {error!r}")
-    return private_copy(model), False
-
-
-def _rebuilt(model: nn.Module, pairs: Sequence[Pair], memory: torch.memory_format) -> nn.Module:
-    faster = private_copy(model)
+def fold(model: nn.Module, pairs: Sequence[Pair]) -> None:
     for convolution_name, norm_name in pairs:
-        convolution: Any = faster.get_submodule(convolution_name)
-        norm: Any = faster.get_submodule(norm_name)
+        convolution: Any = model.get_submodule(convolution_name)
+        norm: Any = model.get_submodule(norm_name)
         convolution.weight, convolution.bias = fuse_conv_bn_weights(
             convolution.weight,
             convolution.bias,
@@ -64,36 +28,12 @@ def _rebuilt(model: nn.Module, pairs: Sequence[Pair], memory: torch.memory_forma
         convolution.requires_grad_(False)
         # What stays is timm's activation inside the norm, under its old name; usually nothing.
         rest = nn.Sequential(OrderedDict(norm.named_children())).eval()
-        for name, module in list(faster.named_modules(remove_duplicate=False)):
+        for name, module in list(model.named_modules(remove_duplicate=False)):
             if module is norm:
-                faster.set_submodule(name, rest)
-    for module in faster.modules():
-        if isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.data.clone(memory_format=memory)
-    return faster
+                model.set_submodule(name, rest)
 
 
-def _outputs(model: nn.Module, inputs: Tensor, survey: Survey, layers: Sequence[Layer]) -> list[Tensor]:
-    values: dict[str, Tensor] = {}
-
-    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if (tensor := layer_tensor(output)) is not None:
-            values[name] = tensor.clone()  # a second reader, so a tapped convolution is never folded
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(
-                model.get_submodule(layer.name).register_forward_hook(partial(keep, layer.name))
-            )
-        logits = read_logits(model, inputs.clone(), survey.head)
-    return [logits, *values.values()]
-
-
-def _close(new: Tensor, old: Tensor) -> bool:
-    return new.shape == old.shape and bool((new - old).abs().max() <= _TOLERANCE * old.abs().max())
-
-
-class _Dataflow(TorchFunctionMode):
+class Dataflow(TorchFunctionMode):
     """Watches one real forward pass, which unlike a trace or a guess from names works on any model."""
 
     def __init__(self) -> None:

@@ -105,7 +105,7 @@ class Settings(BaseModel):
         "Devices", "N", "Threads that decode and write.", short="-j")] = "auto"
     precision: Annotated[Literal["fp32", "bf16", "fp16"], v.ANY_CASE, About(
         "Devices", "TYPE", "fp32, bf16 or fp16.", Scope.RESULT)] = "fp32"
-    optimize: Annotated[bool, About("Devices", "", "Fold batch norms and use channels-last memory.")] = True
+    optimize: Annotated[bool, About("Devices", "", "Rewrite the model into a faster, equal one.")] = True
     ray: Annotated[v.Text | None, About("Devices", "ADDRESS", "A Ray cluster's address, or local.")] = None
 
     json_summary: Annotated[bool, Field(alias="json"), About(

@@ -4,12 +4,18 @@ import pytest
 import timm
 import torch
 import torchvision
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune
 
+from method_models import assert_same
+from saliency_cli import Explainer
+from saliency_cli.models import winograd
 from saliency_cli.models.classifier import private_copy
-from saliency_cli.models.folding import optimise
+from saliency_cli.models.folding import Dataflow
 from saliency_cli.models.layers import choose_layers
+from saliency_cli.models.optimise import optimise
 from saliency_cli.models.survey import survey
 
 
@@ -86,3 +92,56 @@ def test_values_and_gradients_stay(make, layer, norms_left, channels_last):
     x = x.contiguous(memory_format=torch.channels_last) if wants else x
     for got, want in zip(tapped(faster, layer, x), expected, strict=True):
         assert (got - want).abs().max() < 1e-3 * want.abs().max()
+
+
+def wide_convolutions(bias=True):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 64, 1), nn.Conv2d(64, 72, 3, padding=1, bias=bias), nn.ReLU(inplace=True)]
+    return private_copy(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(72, 4)))
+
+
+def converted(model, size):
+    found = survey(model, (3, size, size))
+    return optimise(model, found, choose_layers(found, model, ["auto"]), with_winograd=True)[0]
+
+
+@pytest.mark.parametrize(("surveyed", "cells", "bias"), [(7, 16, True), (7, 16, False), (20, 36, True)])
+@given(rows=st.integers(1, 5), height=st.integers(1, 70), width=st.integers(1, 70))
+@settings(max_examples=15)
+def test_winograd_equals_the_direct_convolution_at_any_size(surveyed, cells, bias, rows, height, width):
+    model = wide_convolutions(bias)
+    faster = converted(model, surveyed)[1]
+    assert len(faster.kernels) == cells and type(model[1]) is nn.Conv2d
+    x = torch.randn(rows, 64, height, width)
+    exact = model[1].double()(x.double())
+    assert (faster(x) - exact).abs().max() < 1e-5 * exact.abs().max()
+
+
+def test_winograd_leaves_gradients_and_watched_passes_to_the_direct_convolution():
+    model = wide_convolutions()
+    faster, x = converted(model, 20)[1], torch.randn(2, 64, 20, 20)
+    direct = nn.Conv2d.forward(faster, x)
+    assert not faster(x).equal(direct)
+    assert faster(x.clone().requires_grad_()).equal(direct)
+    with Dataflow():
+        assert faster(x).equal(direct)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_optimised_maps_equal_the_plain_models(monkeypatch, precision):
+    monkeypatch.setattr(winograd, "pays_here", lambda: True)
+    used, convolve = [], winograd._convolve
+    monkeypatch.setattr(winograd, "_convolve", lambda *args: used.append(1) or convolve(*args))
+    torch.manual_seed(0)
+    model, x = torchvision.models.resnet18(), torch.randn(2, 3, 96, 96)
+    methods = ["gradcam", "layercam", "occlusion"] if precision == "fp32" else ["layercam"]
+    options = {"occlusion.patch": 48}
+    plain_maps, fast_maps = (
+        Explainer(model, gpus="none", precision=precision, optimize=on).explain(
+            x, methods, 3, options=options
+        )
+        for on in (False, True)
+    )
+    assert bool(used) == (precision == "fp32")
+    for method in methods:
+        assert_same(fast_maps[method], plain_maps[method], 1e-3 if precision == "fp32" else 0.1)
