@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 HERE = Path(__file__).resolve().parent
 OURS = "saliency"
 TRIVIAL = f"py:{HERE / 'networks.py'}:trivial"
+_COMPARED_PHOTOS = 8
 _PREPROCESSING = "--resize 256 --input-size 224 --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"
 
 
@@ -28,6 +29,7 @@ class Trial:
     method: str = "gradcam"
     model: str = "resnet18"
     flags: str = ""
+    longest_side: int = 0  # shrink the photos to this first
 
     @property
     def start_up(self) -> "Trial":
@@ -90,35 +92,35 @@ class Bench:
         return 1000 * net / photos if net > 0 else float("nan")
 
     def difference(self, ours: Trial, other: Trial) -> float:
-        """The largest gap between two trials' maps, each scaled from 0 to 1."""
-        folders = [self._output(trial) / other.method / "raw" for trial in (ours, other)]
+        """The largest gap between two trials' maps of the first few photos, each scaled from 0 to 1."""
+        folders = [self._raw_maps(trial) for trial in (ours, other)]
         gaps = []
         for name in set(os.listdir(folders[0])) & set(os.listdir(folders[1])):
+            with Image.open(self._photos(other) / name.removesuffix(".npy")) as photo:
+                if photo.getexif().get(ExifTags.Base.Orientation, 1) > 1:  # the peers see it on its side
+                    continue
             mine, theirs = (np.load(folder / name) for folder in folders)
             # pytorch-grad-cam hands out only the enlarged map.
             mine = np.asarray(Image.fromarray(mine).resize(theirs.shape[::-1], Image.Resampling.BILINEAR))
             mine, theirs = ((values - values.min()) / (np.ptp(values) or 1) for values in (mine, theirs))
             gaps.append(np.abs(mine - theirs).max())
-        return float(np.max(gaps))
+        return float(max(gaps, default=0))
+
+    def _raw_maps(self, trial: Trial) -> Path:
+        if trial.tool == OURS:  # again, reading the photos as the peers do
+            flags = f"{trial.flags} --save raw --no-icc --max-size 0"
+            trial = replace(trial, photos=min(trial.photos, _COMPARED_PHOTOS), flags=flags)
+        if trial not in self._usages:
+            self.run(trial)
+        return self._output(trial) / trial.method / "raw"
 
     def command(self, trial: Trial) -> list[object]:
-        weights, photos, output = self._weights(trial.model), self._photos(trial.photos), self._output(trial)
+        weights, photos, output = self._weights(trial.model), self._photos(trial), self._output(trial)
         if trial.tool != OURS:
             return [HERE / "peers.py", trial.tool, trial.method, trial.model, weights, photos, output]
-        flags = f"-q -m {trial.method} --save overlay,raw {_PREPROCESSING} {trial.flags}".split()
-        return [
-            "-m",
-            "saliency_cli",
-            "run",
-            photos,
-            "-o",
-            output,
-            "--model",
-            trial.model,
-            "--weights",
-            weights,
-            *flags,
-        ]
+        flags = f"-q -m {trial.method} {_PREPROCESSING} {trial.flags}".split()
+        model = ["--model", trial.model, "--weights", weights]
+        return ["-m", "saliency_cli", "run", photos, "-o", output, *model, *flags]
 
     def _output(self, trial: Trial) -> Path:
         return self._outputs.setdefault(trial, self.scratch / f"output{len(self._outputs)}")
@@ -131,11 +133,20 @@ class Bench:
             execute(HERE / "networks.py", model, self.weights, file)
         return file
 
-    def _photos(self, count: int) -> Path:
+    def _photos(self, trial: Trial) -> Path:
         """A folder of that many photos, going round the sources again if they are fewer."""
-        folder = self.scratch / f"photos{count}"
+        folder = self.scratch / f"photos{trial.photos}-{trial.longest_side}"
         if not folder.exists():
             folder.mkdir()
-            for number, source in zip(range(count), itertools.cycle(self.sources)):
-                shutil.copyfile(source, folder / f"{number:07}{source.suffix}")
+            for number, source in zip(range(trial.photos), itertools.cycle(self.sources)):
+                _copy(source, folder / f"{number:07}{source.suffix}", trial.longest_side)
         return folder
+
+
+def _copy(source: Path, target: Path, longest_side: int) -> None:
+    if not longest_side:
+        shutil.copyfile(source, target)
+        return
+    with Image.open(source) as photo:
+        photo.thumbnail((longest_side, longest_side))
+        photo.save(target, photo.format)

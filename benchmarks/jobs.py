@@ -82,6 +82,7 @@ class Jobs:
         other = replace(ours, tool=peer, photos=photos or ours.photos)
         yield Goal(f"{title}: speed against {peer}", self._race(title, ours, other)[1], goal)
         yield self._agreement(title, ours, other)
+        yield self._agreement(title, ours, replace(ours, flags="--no-optimize"))
 
     def gradcam(self) -> Iterator[Goal]:
         title = "Grad-CAM, ResNet-18"
@@ -90,9 +91,7 @@ class Jobs:
         yield Goal(f"{title}: speed against the fastest peer", min(peers), 4)
         yield Goal(f"{title}: speed against {TUNED}", tuned, 2)
         yield Goal(f"{title}: speed against {PLAIN}", plain, 1)
-        unoptimised = Trial(OURS, min(self.photos, 8), flags="--no-optimize")
-        self.bench.run(unoptimised)
-        for other in (*others[1:], unoptimised):
+        for other in (*others[1:], replace(ours, flags="--no-optimize")):
             yield self._agreement(title, ours, other)
 
     def resnet50(self) -> Iterator[Goal]:
@@ -128,6 +127,12 @@ class Jobs:
         ours, tenfold, captum = (self.bench.usage(trial).megabytes for trial in trials)
         yield Goal("Peak memory against Captum", ours / captum, 1.2, at_least=False)
         yield Goal("Peak memory at ten times the photos", tenfold / ours, 1.1, at_least=False)
+
+    def growth(self) -> Iterable[Goal]:
+        flags = "--input-size 64 --resize 64"
+        trials = (Trial(OURS, photos, flags=flags, longest_side=64) for photos in (200, 2_000, 20_000))
+        self._race("Memory over many small photos", *trials)
+        return ()
 
     def startup(self) -> Iterator[Goal]:
         done = Trial(OURS, self.photos)
