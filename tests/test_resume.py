@@ -81,6 +81,12 @@ def test_added_methods_targets_kinds_and_metrics(again, out):
     assert record["truth"]["label"] == "red"
 
 
+def test_a_report_that_falls_behind_is_pointed_out(again):
+    for flags, behind in ((["--report"], False), ([], False), (["-m", "layercam"], True)):
+        again(*flags)
+        assert ("report.html is now out of date" in again.last.err) == behind
+
+
 def test_a_panel_is_redrawn_with_an_added_method(again, out):
     again("--save", "panel")
     narrow = Image.open(out / "panel/red/000.png.png").width

@@ -86,6 +86,10 @@ class _Run:
             from saliency_cli.report.build import build_report
 
             summary.files = [str(build_report(self.folder)), str(self.folder.root / paths.RESULTS)]
+        elif tasks and self.folder.has(paths.REPORT):
+            log.warning(
+                "%s is now out of date. Rebuild it: saliency report %s", paths.REPORT, settings.output
+            )
         return summary
 
     @cached_property

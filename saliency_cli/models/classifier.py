@@ -26,18 +26,13 @@ _FINAL_OPS = {
 }
 
 
-def private_copy(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
-    """A frozen copy in eval mode on the CPU, in at least float32, without parallel or compile wrappers.
-
-    `share_weights` saves their memory, for a model that nobody will train.
-    """
+def private_copy(model: nn.Module) -> nn.Module:
+    """A frozen copy in eval mode on the CPU, in at least float32, without parallel or compile wrappers."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
     try:
         with torch.inference_mode(False):
-            memo: dict[int, Any] = {
-                id(p): nn.Parameter(_plain(p, not share_weights), False) for p in model.parameters()
-            }
+            memo: dict[int, Any] = {id(p): nn.Parameter(_plain(p), False) for p in model.parameters()}
             with _PlainCopies():
                 for module in reversed(list(model.modules())):
                     if (inner := _wrapped(module)) is not None:
@@ -60,9 +55,9 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
-def _plain(tensor: Tensor, copy: bool = True) -> Tensor:
+def _plain(tensor: Tensor) -> Tensor:
     half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=copy)
+    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
 
 
 class _PlainCopies(TorchFunctionMode):
