@@ -3,7 +3,6 @@
 import itertools
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -83,7 +82,9 @@ class Bench:
         print(f"{usage.seconds:6.1f} s  {trial}, {trial.method}, {trial.photos} photos", file=sys.stderr)
 
     def usage(self, trial: Trial) -> Usage:
-        return Usage(*map(statistics.median, zip(*self._usages[trial], strict=True)))
+        """The fastest run, since other load on the machine only ever adds time, and the highest peak."""
+        seconds, megabytes = zip(*self._usages[trial], strict=True)
+        return Usage(min(seconds), max(megabytes))
 
     def per_photo(self, trial: Trial) -> float:
         """Milliseconds net of start-up, or NaN when the photos are too few to tell."""

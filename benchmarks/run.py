@@ -33,7 +33,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Path]]:
     )
     parser.add_argument("--photos", type=int, default=160, help="for one-pass methods (default: 160)")
     parser.add_argument("--slow-photos", type=int, default=2, help="for multi-pass methods (default: 2)")
-    parser.add_argument("--repeats", type=int, default=1, help="runs to take the median of (default: 1)")
+    parser.add_argument("--repeats", type=int, default=1, help="runs to take the fastest of (default: 1)")
     parser.add_argument(
         "--weights", choices=["auto", "random"], default="auto", help="random needs no download"
     )

@@ -86,10 +86,11 @@ def test_values_and_gradients_stay(make, layer, norms_left, channels_last):
     model, x = private_copy(model), torch.randn(3, 3, 32, 32)
     expected, norms_before = tapped(model, layer, x), norms(model)
     found = survey(model, (3, 32, 32))
-    faster, wants = optimise(model, found, choose_layers(found, model, [layer]))
-    assert (norms(faster), wants, norms(model)) == (norms_left, channels_last, norms_before)
+    faster, memory = optimise(model, found, choose_layers(found, model, [layer]))
+    assert (norms(faster), memory == torch.channels_last) == (norms_left, channels_last)
+    assert norms(model) == norms_before and tapped(model, layer, x)[0].equal(expected[0])
     assert not any(parameter.requires_grad for parameter in faster.parameters())
-    x = x.contiguous(memory_format=torch.channels_last) if wants else x
+    x = x.contiguous(memory_format=memory)
     for got, want in zip(tapped(faster, layer, x), expected, strict=True):
         assert (got - want).abs().max() < 1e-3 * want.abs().max()
 
@@ -102,7 +103,7 @@ def wide_convolutions(bias=True):
 
 def converted(model, size):
     found = survey(model, (3, size, size))
-    return optimise(model, found, choose_layers(found, model, ["auto"]), with_winograd=True)[0]
+    return optimise(model, found, choose_layers(found, model, ["auto"]), with_winograd=True).module
 
 
 @pytest.mark.parametrize(("surveyed", "cells", "bias"), [(7, 16, True), (7, 16, False), (20, 36, True)])
@@ -145,3 +146,16 @@ def test_optimised_maps_equal_the_plain_models(monkeypatch, precision):
     assert bool(used) == (precision == "fp32")
     for method in methods:
         assert_same(fast_maps[method], plain_maps[method], 1e-3 if precision == "fp32" else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("layer", "method"), [("layer4", "saliency"), ("layer4", "smoothgrad"), ("layer3,layer4", "layercam")]
+)
+def test_gradients_through_convolutions_are_the_plain_models_bit_for_bit(layer, method):
+    torch.manual_seed(0)
+    model, x = torchvision.models.resnet18(), torch.randn(2, 3, 64, 64)
+    explainers = (Explainer(model, layer, gpus="none", optimize=on) for on in (False, True))
+    plain_map, fast_map = (
+        each.explain(x, method, options={"smoothgrad.samples": 2})[method] for each in explainers
+    )
+    assert plain_map.any() and fast_map.equal(plain_map)

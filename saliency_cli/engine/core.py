@@ -23,8 +23,8 @@ from saliency_cli.engine.suitability import require_suitable, warn_if_rows_mix
 from saliency_cli.engine.views import plan_views
 from saliency_cli.errors import SaliencyError, UsageError, gist
 from saliency_cli.models import winograd
-from saliency_cli.models.layers import choose_layers
-from saliency_cli.models.optimise import optimise
+from saliency_cli.models.layers import choose_layers, convolutions_follow
+from saliency_cli.models.optimise import Optimised, optimise
 from saliency_cli.models.survey import Layer, survey
 from saliency_cli.settings import Settings
 
@@ -89,6 +89,7 @@ class Engine:
         job = Job(
             layers,
             tuple(methods),
+            early_layers=convolutions_follow(layers, found, self._model),
             readout_tokens=found.readout_tokens,
             normalisation=self._normalisation,
             **work,
@@ -170,18 +171,17 @@ class Engine:
         return self._replicas
 
     def _shard(self, randomising_seed: int | None) -> Shard:
-        def network(model: nn.Module, channels_last: bool = False) -> Network:
+        def network(model: nn.Module, optimised: Optimised | None = None) -> Network:
             names = [layer.name for layer in self.layers]
-            return Network(model, self.survey.head, names, self._settings.precision, channels_last)
+            return Network(model, self.survey.head, names, self._settings.precision, optimised)
 
-        model, randomised = self._model, None
+        model, optimised, randomised = self._model, None, None
         if randomising_seed is not None:
             randomised = network(randomise_upper_layers(model, self.survey.call_order, randomising_seed))
-        channels_last = False
         if self._settings.optimize:
             with_winograd = not self._gpus and self._settings.precision == "fp32" and winograd.pays_here()
-            model, channels_last = optimise(model, self.survey, self.layers, with_winograd)
-        return Shard(network(model, channels_last), randomised, self.survey.example.dtype)
+            optimised = optimise(model, self.survey, self.layers, with_winograd)
+        return Shard(network(model, optimised), randomised, self.survey.example.dtype)
 
 
 def _chosen(setting: str | int, automatic: int) -> int:

@@ -41,6 +41,7 @@ class Job:
     seed: int = 0
     # The unchanged input comes first. A rescaled view has other grids, so each brings its own layers.
     views: tuple[tuple[View, tuple[Layer, ...]], ...] = ()
+    early_layers: bool = False  # convolutions run after one of them
     readout_tokens: tuple[int, ...] = ()
     normalisation: Normalisation | None = None
     chunk: int = 1

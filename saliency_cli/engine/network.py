@@ -1,25 +1,18 @@
 """One copy of the classifier, and the one way in which it is run forwards and backwards."""
 
-import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from saliency_cli.engine import taps
-from saliency_cli.models.classifier import Head, read_logits
+from saliency_cli.models.classifier import Head, read_logits, twin
+from saliency_cli.models.optimise import Optimised
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FP16_GRADIENT_SCALE = 256.0  # lifts small gradients out of fp16's subnormals, and leaves room above
-
-Module = TypeVar("Module", bound=nn.Module)
-
-
-def twin(module: Module) -> Module:
-    """A copy with its own attributes, buffers and hooks, which shares the frozen weights."""
-    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -41,21 +34,33 @@ def plain_autograd(device: str = "cpu") -> Iterator[None]:
 
 class Network(nn.Module):
     def __init__(
-        self, model: nn.Module, head: Head, layers: Iterable[str], precision: str, channels_last: bool = False
+        self,
+        model: nn.Module,
+        head: Head,
+        layers: Sequence[str],
+        precision: str,
+        optimised: Optimised | None = None,
     ) -> None:
         super().__init__()
         self.model = twin(model)
+        self.faster = twin(optimised.module) if optimised else self.model
+        self.memory = optimised.memory if optimised else torch.contiguous_format
         self.head = head
         self.low_precision = PRECISIONS[precision]
-        self.channels_last = channels_last
-        taps.install(self.model, layers)
+        for module in {self.model, self.faster}:
+            taps.install(module, layers)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """The head's raw logits, in at least float32."""
-        layout = torch.channels_last if self.channels_last and inputs.dim() == 4 else torch.contiguous_format
-        inputs = inputs.clone(memory_format=layout)  # some models normalise their input in place
+    def forward(self, inputs: Tensor, deep_gradients: bool = False) -> Tensor:
+        """The head's raw logits, in at least float32.
+
+        `deep_gradients` will pass back through convolutions. The faster model's rounding would flip a few of
+        their ReLUs, and each flip moves a gradient by up to some percent, so they get the model as it is.
+        """
+        exact = deep_gradients and self.low_precision is None
+        model, memory = (self.model, torch.contiguous_format) if exact else (self.faster, self.memory)
+        inputs = inputs.clone(memory_format=memory)  # some models normalise their input in place
         with _autocast(inputs.device.type, self.low_precision):
-            return widened(read_logits(self.model, inputs, self.head))
+            return widened(read_logits(model, inputs, self.head))
 
     def gradients(self, scores: Tensor, tensors: Sequence[Tensor], *, keep_graph: bool) -> list[Tensor]:
         """Each row's gradient of its own score; zeros for a tensor that the score does not depend on."""

@@ -136,7 +136,8 @@ class Probe:
         self.notes[name] = values
 
     def _class_logits(self, inputs: Tensor) -> Tensor:
-        logits = self._network.head.class_logits(self._network(inputs.to(self.inputs.dtype)))
+        raw = self._network(inputs.to(self.inputs.dtype), deep_gradients=inputs.requires_grad)
+        logits = self._network.head.class_logits(raw)
         self.pulse(len(logits))
         return logits
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from saliency_cli.engine.devices import compute_cores
 from saliency_cli.engine.job import Batch, Job, Results
-from saliency_cli.engine.network import twin
+from saliency_cli.models.classifier import twin
 
 
 def concatenate(parts: Sequence[Any]) -> Any:

@@ -40,7 +40,7 @@ class SharedPass:
             self._guide if Need.GUIDED_GRADIENTS in needs else nullcontext(),
             self._rollout if Need.ATTENTION in needs else nullcontext(),
         ):
-            raw = network(self._leaf)
+            raw = network(self._leaf, from_input or (Need.GRADIENTS in needs and job.early_layers))
         job.pulse(len(raw))
 
         self.raw_logits = raw.detach()

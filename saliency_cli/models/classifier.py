@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from saliency_cli.errors import SaliencyError, UsageError, gist
 
 log = logging.getLogger(__name__)
+
+Module = TypeVar("Module", bound=nn.Module)
 
 _LOGIT_KEYS = ("logits", "logit", "out", "output", "pred", "preds", "predictions", "scores", "probs")
 _FINAL_OPS = {
@@ -26,13 +28,18 @@ _FINAL_OPS = {
 }
 
 
-def private_copy(model: nn.Module) -> nn.Module:
-    """A frozen copy in eval mode on the CPU, in at least float32, without parallel or compile wrappers."""
+def private_copy(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
+    """A frozen copy in eval mode on the CPU, in at least float32, without parallel or compile wrappers.
+
+    `share_weights` saves their memory, for a model that nobody will train.
+    """
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
     try:
         with torch.inference_mode(False):
-            memo: dict[int, Any] = {id(p): nn.Parameter(_plain(p), False) for p in model.parameters()}
+            memo: dict[int, Any] = {
+                id(p): nn.Parameter(_plain(p, not share_weights), False) for p in model.parameters()
+            }
             with _PlainCopies():
                 for module in reversed(list(model.modules())):
                     if (inner := _wrapped(module)) is not None:
@@ -49,15 +56,20 @@ def private_copy(model: nn.Module) -> nn.Module:
     return private
 
 
+def twin(module: Module) -> Module:
+    """A copy with its own attributes, buffers and hooks, which shares the frozen weights."""
+    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+
+
 def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module.module
     return module._modules.get("_orig_mod")
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def _plain(tensor: Tensor, copy: bool = True) -> Tensor:
     half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=True)
+    return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=copy)
 
 
 class _PlainCopies(TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from torch import nn
 
@@ -28,6 +29,12 @@ def choose_layers(survey: Survey, model: nn.Module, names: Sequence[str]) -> tup
     """The named layers, each once. "auto" adds nothing when no layer is usable."""
     chosen = (automatic_layer(survey) if name == "auto" else _named(survey, model, name) for name in names)
     return tuple(dict.fromkeys(layer for layer in chosen if layer))
+
+
+def convolutions_follow(layers: Sequence[Layer], survey: Survey, model: nn.Module) -> bool:
+    names = {layer.name for layer in layers}
+    later = list(dropwhile(lambda name: name not in names, survey.layers))[1:]
+    return any(isinstance(model.get_submodule(name), nn.Conv2d) for name in later)
 
 
 def require_spatial(layers: Sequence[Layer], survey: Survey) -> None:

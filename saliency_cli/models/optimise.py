@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from saliency_cli.models import folding, winograd
-from saliency_cli.models.classifier import private_copy, read_logits
+from saliency_cli.models.classifier import read_logits, twin
 from saliency_cli.models.survey import Layer, Survey, layer_tensor
 
 log = logging.getLogger(__name__)
@@ -18,28 +18,33 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 1e-4  # of a tensor's largest value
 
 
-class _Plan(NamedTuple):
-    folds: bool
-    channels_last: bool
-    winograd: bool = False
+class Optimised(NamedTuple):
+    module: nn.Module
+    memory: torch.memory_format  # that its inputs should have
 
-    @property
-    def memory(self) -> torch.memory_format:
-        return torch.channels_last if self.channels_last else torch.contiguous_format
+
+class _Plan(NamedTuple):
+    memory: torch.memory_format
+    folds: bool = True
+    winograd: bool = False
 
 
 def optimise(
     model: nn.Module, survey: Survey, layers: Sequence[Layer], with_winograd: bool = False
-) -> tuple[nn.Module, bool]:
-    """A module, and whether it wants channels-last inputs. `model`, a private copy, stays as it is.
+) -> Optimised | None:
+    """`model`, a private copy, stays as it is, and shares the weights that are not rewritten.
 
     A step that changes the logits or the values of `layers` is left out. Other layers may change.
     """
     if survey.example.ndim != 4 or not any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        return model, False
-    plans = [_Plan(True, True), _Plan(True, False), _Plan(False, True)]
+        return None
+    plans = [
+        _Plan(torch.channels_last),
+        _Plan(torch.contiguous_format),
+        _Plan(torch.channels_last, folds=False),
+    ]
     if with_winograd:
-        plans.insert(0, _Plan(True, True, winograd=True))
+        plans.insert(0, _Plan(torch.channels_last, winograd=True))
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         with folding.Dataflow() as flow:
             expected = _outputs(model, survey.example, survey, layers)
@@ -50,19 +55,19 @@ def optimise(
                 faster = _rebuilt(model, plan, pairs, survey)
                 got = _outputs(faster, survey.example.clone(memory_format=plan.memory), survey, layers)
                 if all(_close(new, old) for new, old in zip(got, expected, strict=True)):
-                    return faster, plan.channels_last
+                    return Optimised(faster, plan.memory)
             except Exception as error:  # most often view() on channels-last memory
                 log.debug(f"With {plan} the model fails: {error!r}")
-    return model, False
+    return None
 
 
 def _rebuilt(model: nn.Module, plan: _Plan, pairs: Sequence[folding.Pair], survey: Survey) -> nn.Module:
-    faster = private_copy(model, share_weights=True)  # each step replaces tensors, and writes to none
+    faster = twin(model)  # so each step replaces weights, and writes to none
     if plan.folds:
         folding.fold(faster, pairs)
     for module in faster.modules():
-        if isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.data.clone(memory_format=plan.memory)
+        if isinstance(module, nn.Conv2d) and "weight" in module._parameters:
+            module.weight = nn.Parameter(module.weight.clone(memory_format=plan.memory), requires_grad=False)
     if plan.winograd:
         winograd.convert(faster, survey)
     return faster

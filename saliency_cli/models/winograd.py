@@ -51,10 +51,8 @@ class WinogradConv2d(nn.Conv2d):
     kernels: Tensor  # (cells of a tile, input channels, output channels)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if (
-            inputs.requires_grad  # other rounding would flip some ReLUs, and so move gradients
-            or torch.overrides.has_torch_function_unary(inputs)  # whoever records the pass expects a conv2d
-        ):
+        # Autograd, and whoever else records the pass, expects a conv2d.
+        if inputs.requires_grad or torch.overrides.has_torch_function_unary(inputs):
             return super().forward(inputs)
         return _convolve(inputs, self.kernels, self.bias)
 
