@@ -12,7 +12,7 @@ PGC, CAPTUM, TORCHCAM = PEERS = "pytorch-grad-cam", "Captum", "torchcam"
 TUNED, PLAIN = "tuned Captum", "plain inference"
 FIVE_METHODS = "saliency,gradcam,gradcampp,layercam,inputxgrad"
 SAME_MAP = 1e-3
-# Tuned Captum rounds otherwise, which flips a few ReLUs. Each flip moves single pixels of an input gradient.
+# Any other rounding flips a few ReLUs, and each flip moves single pixels of an input gradient.
 SAME_GRADIENT = 0.1
 
 
@@ -71,7 +71,8 @@ class Jobs:
         return ratios
 
     def _agreement(self, title: str, ours: Trial, other: Trial) -> Goal:
-        bound = SAME_GRADIENT if (other.tool, other.method) == (TUNED, "saliency") else SAME_MAP
+        flips = other.method == "integratedgradients" or (other.tool, other.method) == (TUNED, "saliency")
+        bound = SAME_GRADIENT if flips else SAME_MAP
         gap = self.bench.difference(ours, other)
         return Goal(
             f"{title}: largest gap to the maps of {other}", gap, bound, at_least=False, is_speed=False

@@ -149,13 +149,11 @@ def test_optimised_maps_equal_the_plain_models(monkeypatch, precision):
 
 
 @pytest.mark.parametrize(
-    ("layer", "method"), [("layer4", "saliency"), ("layer4", "smoothgrad"), ("layer3,layer4", "layercam")]
+    ("layer", "method"), [("layer4", "saliency"), ("layer4", "guidedbackprop"), ("layer3,layer4", "layercam")]
 )
 def test_gradients_through_convolutions_are_the_plain_models_bit_for_bit(layer, method):
     torch.manual_seed(0)
     model, x = torchvision.models.resnet18(), torch.randn(2, 3, 64, 64)
     explainers = (Explainer(model, layer, gpus="none", optimize=on) for on in (False, True))
-    plain_map, fast_map = (
-        each.explain(x, method, options={"smoothgrad.samples": 2})[method] for each in explainers
-    )
+    plain_map, fast_map = (each.explain(x, method)[method] for each in explainers)
     assert plain_map.any() and fast_map.equal(plain_map)

@@ -136,8 +136,7 @@ class Probe:
         self.notes[name] = values
 
     def _class_logits(self, inputs: Tensor) -> Tensor:
-        raw = self._network(inputs.to(self.inputs.dtype), deep_gradients=inputs.requires_grad)
-        logits = self._network.head.class_logits(raw)
+        logits = self._network.head.class_logits(self._network(inputs.to(self.inputs.dtype)))
         self.pulse(len(logits))
         return logits
 
