@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, Literal
@@ -190,6 +190,10 @@ def canonical(name: str, among: Mapping[str, object], noun: str) -> str:
         hint = nearest(plain, among) or f" Choose from {', '.join(among)}."
         raise UsageError(f"There is no {noun} {name!r}.{hint}")
     return plain
+
+
+def is_multi_pass(methods: Iterable[str], metrics: Iterable[str]) -> bool:
+    return any(_ENTRIES[name].multi_pass for name in (*methods, *metrics))
 
 
 def parse_options(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

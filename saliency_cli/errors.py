@@ -39,6 +39,10 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {', '.join(repr(by_folded[c]) for c in close[:5])}?" if close else ""
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def first_few(items: Iterable[str], most: int = 4) -> str:
     listed = list(items)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")

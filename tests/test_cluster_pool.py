@@ -10,8 +10,9 @@ import pyarrow
 import pytest
 
 from saliency_cli import Settings, __version__
-from saliency_cli.batch import cluster_worker, pipeline
-from saliency_cli.batch.cluster_pool import Node, plan_pool
+from saliency_cli.batch import pipeline
+from saliency_cli.batch.cluster import worker
+from saliency_cli.batch.cluster.pool import Node, plan_pool
 from saliency_cli.batch.job import Task
 from saliency_cli.errors import SaliencyError, UsageError
 from saliency_cli.store import paths
@@ -76,15 +77,15 @@ def deliver(tmp_path, monkeypatch):
     (tmp_path / paths.SCRATCH).mkdir()
     monkeypatch.setattr(logging.getLogger("saliency_cli"), "handlers", [])
     for process_wide in ("keep_freed_memory", "silence_decoders"):
-        monkeypatch.setattr(cluster_worker, process_wide, lambda: None)
-    parcel = pyarrow.Table.from_pylist([cluster_worker.pack([Task("a.png", "/a"), Task("z.png", "/z")])])
+        monkeypatch.setattr(worker, process_wide, lambda: None)
+    parcel = pyarrow.Table.from_pylist([worker.pack([Task("a.png", "/a"), Task("z.png", "/z")])])
 
     def deliver(process, model=None):
         monkeypatch.setattr(pipeline, "process", process)
-        worker = cluster_worker.Worker(SimpleNamespace(settings=Settings(output=tmp_path)), [], lambda: model)
+        actor = worker.Worker(SimpleNamespace(settings=Settings(output=tmp_path)), [], lambda: model)
         if model is None:
-            worker._stage = None
-        return pickle.loads(worker(parcel)["outcome"][0])
+            actor._stage = None
+        return pickle.loads(actor(parcel)["outcome"][0])
 
     return deliver
 
@@ -116,5 +117,5 @@ def test_a_node_that_lacks_the_models_package_says_so(deliver):
 
 def test_a_node_with_another_version_is_refused(tmp_path):
     (tmp_path / "token").touch()
-    assert cluster_worker.node_check(tmp_path, "token", [], __version__)() is None
-    assert "Install 0.0.0 there" in cluster_worker.node_check(tmp_path, "token", [], "0.0.0")()
+    assert worker.node_check(tmp_path, "token", [], __version__)() is None
+    assert "Install 0.0.0 there" in worker.node_check(tmp_path, "token", [], "0.0.0")()

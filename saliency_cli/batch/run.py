@@ -23,7 +23,7 @@ from saliency_cli.store.manifest import Manifest, Record
 from saliency_cli.store.runfile import Card, RunFile
 
 if TYPE_CHECKING:  # whatever needs torch is imported only once there is work for it
-    from saliency_cli.batch.cluster import Cluster
+    from saliency_cli.batch.cluster.driver import Cluster
     from saliency_cli.batch.model import Model
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class _Run:
     def cluster(self) -> "Cluster | None":
         if not self.settings.ray or self.settings.dry_run:
             return None
-        from saliency_cli.batch.cluster import connect
+        from saliency_cli.batch.cluster.driver import connect
 
         keys = self.found.keys
         some_sources = [self.found.source(key) for key in keys[:: max(len(keys) // 16, 1)]]

@@ -19,10 +19,6 @@ def plain(text: object, style: str = "", *, lines: bool = False) -> Text:
     return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def print_table(console: Console, rows: Iterable[Iterable[object]], *headings: str) -> None:
     table = Table(box=None, show_header=bool(headings), pad_edge=False)
     cells = [[plain(cell) for cell in row] for row in rows]

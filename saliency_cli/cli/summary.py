@@ -5,7 +5,8 @@ from typing import Any
 
 from saliency_cli.batch.summary import Summary
 from saliency_cli.catalog import METRICS
-from saliency_cli.cli.console import counted, err, out, plain, print_table
+from saliency_cli.cli.console import err, out, plain, print_table
+from saliency_cli.errors import counted
 
 _IMAGE_NOTES = {
     "stretched": "had their range stretched to 8 bits",

@@ -6,7 +6,7 @@ import torch
 from torch import cuda
 
 from saliency_cli import host
-from saliency_cli.errors import UsageError
+from saliency_cli.errors import UsageError, counted
 from saliency_cli.settings import values
 
 
@@ -46,7 +46,7 @@ def compute_cores() -> int:
 
 def describe(gpus: tuple[int, ...], replicas: int) -> str:
     if not gpus:
-        return f"CPU, {replicas} replica{'s' if replicas > 1 else ''}"
+        return f"CPU, {counted(replicas, 'replica')}"
     names = ", ".join(dict.fromkeys(cuda.get_device_name(gpu) for gpu in gpus))
     return f"GPU{'s' if len(gpus) > 1 else ''} {','.join(map(str, gpus))} ({names})"
 

@@ -58,6 +58,4 @@ class Job:
 
     @property
     def multi_pass(self) -> bool:
-        return any(catalog.METHODS[name].multi_pass for name in self.methods) or any(
-            catalog.METRICS[name].multi_pass for name in self.metrics
-        )
+        return catalog.is_multi_pass(self.methods, self.metrics)

@@ -1,13 +1,15 @@
 """Folding each batch norm into the convolution that feeds it."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
+
+from saliency_cli.models.survey import tensors_in
 
 Pair = tuple[str, str]  # a convolution and the batch norm that alone reads it
 
@@ -44,8 +46,8 @@ class Dataflow(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if any(True for _ in _tensors(result)):  # asking for a shape is not a read
-            self._reads.update(id(tensor) for tensor in _tensors([args, list((kwargs or {}).values())]))
+        if any(True for _ in tensors_in(result)):  # asking for a shape is not a read
+            self._reads.update(id(tensor) for tensor in tensors_in((args, kwargs)))
         if func is torch.conv2d and len(args) > 1:
             self._convolved[id(result)] = result, args[1]
             self._reads[id(result)] = 0
@@ -68,11 +70,3 @@ class Dataflow(TorchFunctionMode):
             and id(mean) in norms
             and all(self._reads[id(tensor)] == 1 for tensor in (output, weight, mean))
         ]
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from saliency_cli.classes import read_classes
-from saliency_cli.errors import SaliencyError, UsageError, gist
+from saliency_cli.errors import SaliencyError, UsageError, counted, gist
 from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.models import fitting, hub, preprocessing
 from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
@@ -208,7 +208,7 @@ def _checked_names(
     if given:
         has = "one logit, for 2 classes" if head.outputs == 1 else f"{head.outputs:,} outputs"
         raise UsageError(
-            f"--classes gives {len(given):,} name{'s' * (len(given) > 1)}, but the model has {has}. "
+            f"--classes gives {counted(len(given), 'name')}, but the model has {has}. "
             "Give one name per class, in training order, and check --weights."
         )
     return []

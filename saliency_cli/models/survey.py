@@ -1,6 +1,7 @@
 """One dry run, forward and backward, that shows a model's head and what each layer puts out."""
 
 import re
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -53,6 +54,14 @@ def with_tensor(output: Any, tensor: Tensor) -> Any:
         return tensor
     items = [tensor, *output[1:]]
     return output._make(items) if hasattr(output, "_make") else type(output)(items)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
 
 
 def survey(model: nn.Module, shape: tuple[int, ...], head: str = "auto") -> Survey:

@@ -64,7 +64,7 @@ def build_report(folder: OutputFolder) -> Path:
             f"{folder.root} has no {paths.RUN_FILE}. Give the output folder of a `saliency run`."
         )
     assets = Assets(folder)
-    found = _Findings(Totals(len(_class_names(run))), Gallery(assets))
+    found = _Findings(Totals(len(run.card["classes"])), Gallery(assets))
     with folder.writing(), tempfile.TemporaryFile("w+", encoding="ascii", dir=folder.root) as spool:
         results = Results(spool)
         try:
@@ -106,10 +106,6 @@ def _images(folder: OutputFolder, run: RunFile) -> Iterator[tuple[list[Record], 
             yield from zip(images, pool.map(photo, images), strict=True)
 
 
-def _class_names(run: RunFile) -> list[str]:
-    return run.card["classes"] or [f"class {index}" for index in range(max(run.card["outputs"], 2))]
-
-
 def _methods(run: RunFile, pairs: list[tuple[str, str]]) -> dict[str, dict[str, Any]]:
     """In the order asked for, with the control last."""
     present = {method for method, _ in pairs}
@@ -127,7 +123,7 @@ def _methods(run: RunFile, pairs: list[tuple[str, str]]) -> dict[str, dict[str, 
 
 
 def _page(run: RunFile, found: _Findings, assets: Assets, warnings: list[str]) -> str:
-    totals, gallery, classes = found.totals, found.gallery, _class_names(run)
+    totals, gallery, classes = found.totals, found.gallery, run.card["classes"]
     methods = _methods(run, gallery.pairs)
     data = {
         **gallery.index(),

@@ -5,7 +5,7 @@ The torch calls that depend on the layer's output are, with everything else held
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from saliency_cli.engine.network import widened
+from saliency_cli.models.survey import tensors_in
 
 # vmap loops over the operators that it cannot batch, attention among them. That is still correct.
 warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
@@ -51,14 +52,6 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _mapped(change, item) for key, item in value.items()}
     return change(value)
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
 
 
 class Recording(TorchFunctionMode):
@@ -101,14 +94,14 @@ class Recording(TorchFunctionMode):
                 )
                 if call.writes_to_constant:  # each row needs its own copy, which new_zeros gives under vmap
                     args = (args[0] + source.new_zeros((), dtype=args[0].dtype), *args[1:])
-                values.update(zip(call.fills, _tensors(call.function(*args, **kwargs)), strict=True))
+                values.update(zip(call.fills, tensors_in(call.function(*args, **kwargs)), strict=True))
             return values[self._slots[id(result)]]
 
         return torch.vmap(one)(widened(sources))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not any(id(tensor) in self._slots for tensor in _tensors((args, kwargs))):
+        if not any(id(tensor) in self._slots for tensor in tensors_in((args, kwargs))):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         self._branches |= name in _READS_VALUES
@@ -116,7 +109,7 @@ class Recording(TorchFunctionMode):
         writes_to_constant = in_place and id(args[0]) not in self._slots
         noted = _mapped(self._noted, (args, kwargs))
         result = func(*args, **kwargs)
-        fills = [self._slot_for(tensor) for tensor in _tensors(result)]
+        fills = [self._slot_for(tensor) for tensor in tensors_in(result)]
         if fills or name == "__setitem__":
             self._calls.append(_Call(func, noted[0], noted[1], fills, writes_to_constant))
         return result

@@ -1,7 +1,4 @@
-"""Joining a Ray cluster, or starting a private one, without Ray taking over the console or the signals.
-
-Ray is handed in, or named in strings: only the cluster module imports it.
-"""
+"""Joining a Ray cluster, or starting a private one, without Ray taking over the console or the signals."""
 
 import contextlib
 import logging

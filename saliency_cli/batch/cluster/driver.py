@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from saliency_cli import __version__
-from saliency_cli.batch import cluster_worker
-from saliency_cli.batch.cluster_pool import Node, Pool, plan_pool
-from saliency_cli.batch.cluster_session import knock, session
+from saliency_cli.batch.cluster import worker
+from saliency_cli.batch.cluster.pool import Node, Pool, plan_pool
+from saliency_cli.batch.cluster.session import knock, session
 from saliency_cli.batch.job import Recipe, Task
 from saliency_cli.errors import SaliencyError, first_few, gist, import_extra
 from saliency_cli.settings import Settings
@@ -62,20 +62,20 @@ class Cluster:
 
     def _outcomes(
         self, tasks: Sequence[Task], recipe: Recipe, loaded: "LoadedModel"
-    ) -> Iterator[cluster_worker.Outcome]:
+    ) -> Iterator[worker.Outcome]:
         import ray.data
 
         if not tasks:
             return
         size = self.pool.parcel_size(len(tasks), recipe.settings)
-        parcels = [cluster_worker.pack(tasks[at : at + size]) for at in range(0, len(tasks), size)]
-        model = ray.put(cluster_worker.pickle_model(loaded, ray.cloudpickle))
+        parcels = [worker.pack(tasks[at : at + size]) for at in range(0, len(tasks), size)]
+        model = ray.put(worker.pickle_model(loaded, ray.cloudpickle))
         import_paths = loaded.import_paths
         dataset = ray.data.from_items(parcels, override_num_blocks=len(parcels))
         dataset.context.enable_progress_bars = False
         dataset.context.execution_no_progress_timeout_s = -1  # one parcel of RISE on a CPU can take hours
         dataset = dataset.map_batches(
-            cluster_worker.Worker,
+            worker.Worker,
             fn_constructor_args=(recipe, import_paths, lambda: ray.get(model)),
             batch_size=None,
             batch_format="pyarrow",
@@ -121,7 +121,7 @@ def _check_nodes(nodes: Sequence[Node], folder: OutputFolder, sources: Sequence[
     token = f"{paths.SCRATCH}/{uuid.uuid4().hex}"
     folder.write(token, b"shared")
     readable = [os.path.abspath(source) for source in sources if os.access(source, os.R_OK)]
-    check = ray.remote(num_cpus=0)(cluster_worker.node_check(folder.root, token, readable, __version__))
+    check = ray.remote(num_cpus=0)(worker.node_check(folder.root, token, readable, __version__))
     asked: dict[Any, Node] = {
         check.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(): node
         for node in nodes

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from saliency_cli import catalog
-from saliency_cli.errors import SaliencyError, UsageError
+from saliency_cli.errors import SaliencyError, UsageError, counted
 from saliency_cli.settings import Settings
 
 _MOST_CORES = 8  # in one CPU actor, whose threads share an interpreter lock
@@ -30,8 +30,8 @@ class Pool:
     on_gpus: bool
 
     def __str__(self) -> str:
-        each = "a GPU" if self.on_gpus else _counted(self.cores, "core")
-        return f"Ray: {_counted(self.actors, 'actor')} with {each} on {_counted(len(self.nodes), 'node')}"
+        each = "a GPU" if self.on_gpus else counted(self.cores, "core")
+        return f"Ray: {counted(self.actors, 'actor')} with {each} on {counted(len(self.nodes), 'node')}"
 
     def settings_for_actor(self, settings: Settings, output: Path) -> Settings:
         """Ray shows an actor only its own GPU, but all of the node's cores."""
@@ -48,9 +48,7 @@ class Pool:
     def parcel_size(self, images: int, settings: Settings) -> int:
         """A parcel is the unit of progress and of retries: small, but enough to keep an actor busy."""
         replicas = 1 if self.on_gpus else self.cores
-        slow = any(catalog.METHODS[name].multi_pass for name in settings.methods) or any(
-            catalog.METRICS[name].multi_pass for name in settings.metric
-        )
+        slow = catalog.is_multi_pass(settings.methods, settings.metric)
         busy = replicas * (2 if slow else _ONE_PASS_IMAGES[self.on_gpus])
         fair = replicas * math.ceil(images / (4 * self.actors * replicas))
         return max(min(busy, fair), math.ceil(images / _MOST_PARCELS))
@@ -69,7 +67,7 @@ def plan_pool(nodes: Sequence[Node], settings: Settings) -> Pool:
     cores = _share(nodes) if isinstance(settings.cpu_replicas, str) else settings.cpu_replicas
     if cores > largest:
         raise UsageError(
-            f"--cpu-replicas is per actor here, and no node has over {_counted(largest, 'core')}."
+            f"--cpu-replicas is per actor here, and no node has over {counted(largest, 'core')}."
         )
     usable = tuple(node for node in nodes if node.cores >= cores)
     return Pool(usable, sum(node.cores // cores for node in usable), cores, on_gpus=False)
@@ -80,7 +78,3 @@ def _share(nodes: Sequence[Node]) -> int:
     total = sum(node.cores for node in nodes)
     shares = range(1, _MOST_CORES + 1)
     return max(share for share in shares if 10 * sum(node.cores % share for node in nodes) <= total)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
