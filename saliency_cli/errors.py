@@ -18,6 +18,18 @@ class UsageError(SaliencyError, ValueError):
     exit_code = 2
 
 
+class BadSetting(UsageError):
+    """In two parts, so that the command line can name the flag or the file in place of the key."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"
+
+
 class ImageError(Exception):
     """One image failed. It becomes a manifest record, and the run goes on."""
 
@@ -34,7 +46,8 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the choices closest to a mistyped word, or nothing."""
     by_folded = {choice.casefold(): choice for choice in choices}
     folded = word.casefold()
-    close = difflib.get_close_matches(folded, by_folded, n=4)
+    close = [choice for choice in by_folded if folded in choice.split()]  # "tiger cat" before "cart"
+    close += [choice for choice in difflib.get_close_matches(folded, by_folded, n=4) if choice not in close]
     close += [choice for choice in by_folded if folded and folded in choice and choice not in close]
     return f" Did you mean {', '.join(repr(by_folded[c]) for c in close[:5])}?" if close else ""
 

@@ -119,3 +119,15 @@ def test_the_demo_needs_no_input_and_pins_its_weights():
     demo = combine(CONFIGS / "demo.toml", {})
     assert (demo.inputs, demo.weights) == ((), "hf:timm/resnet18.a1_in1k")
     assert demo.output == CONFIGS.parent / "saliency_out"
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"method": "gradcma"}, "method: .* Did you mean 'gradcam'"),
+        ({"input": "x"}, "input: .* Did you mean 'inputs'"),
+    ],
+)
+def test_bad_settings_from_python_are_usage_errors(values, said):
+    with pytest.raises(UsageError, match=said):
+        Settings(**values)

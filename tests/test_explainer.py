@@ -374,7 +374,7 @@ def test_noise_follows_the_key_and_the_seed_and_not_the_place():
         ({}, {"targets": -1}, "from 0 up"),
         ({}, {"targets": [0.5, 1, 2]}, "class indices"),
         ({}, {"targets": [0, 1]}, "2 targets for 3 inputs"),
-        ({}, {"targets": "cat"}, "Cannot read the targets"),
+        ({}, {"targets": "cat"}, "Give the index"),
         ({}, {"keys": ["a"]}, "1 keys for 3 inputs"),
         ({}, {"batch": inputs(3)[:0]}, "not empty"),
         ({}, {"batch": inputs(3).byte()}, "floating point"),
@@ -389,3 +389,14 @@ def test_noise_follows_the_key_and_the_seed_and_not_the_place():
 def test_bad_arguments_name_their_fault(built, asked, message):
     with pytest.raises(UsageError, match=message):
         on_cpu(conv_net(), **built).explain(**{"batch": inputs(3)} | asked)
+
+
+def test_a_layer_may_be_given_as_the_module_itself():
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
+    )
+    batch = torch.randn(2, 3, 8, 8)
+    got = Explainer(model, layer=[model[0]], gpus="none").capture(batch)
+    torch.testing.assert_close(got.activations["0"], model[0](batch))
+    with pytest.raises(UsageError, match="not part of the model"):
+        Explainer(model, layer=nn.ReLU())

@@ -134,7 +134,28 @@ def test_other_settings_are_refused_until_overwritten(again, out, flags, named):
     assert named in again.last.err and "--overwrite" in again.last.err
     assert again(*flags, "--overwrite") == each("gradcam/overlay/{}.png")
     assert again(*flags) == set()
-    assert mine.read_text() == "keep" and len(lines(out)) == 3
+    assert mine.read_text() == "keep"
+    assert len(lines(out)) == (6 if "--alpha" in flags else 3)  # records outlive their pictures
+
+
+def test_another_alpha_costs_only_pictures_and_the_loss_is_told_first(again, out):
+    again("-m", "gradcam,layercam", "--save", "overlay,raw", "--metric", "border")
+    before, redo = set(results(out)), ["--alpha", "0.8", "--limit", "1"]
+    for flags, code in (([], 2), (["--overwrite", "--dry-run"], 0)):
+        again(*redo, *flags, code=code)
+        assert "deletes the pictures of 9 maps" in again.last.err and set(results(out)) == before
+    again(*redo, "--overwrite")
+    assert set(results(out)) == {name for name in before if "/raw/" in name} | {
+        "gradcam/overlay/blue/002.png.png"
+    }
+    assert all("border" in record["metrics"] for record in records(out).values())
+    assert again("--alpha", "0.8", "-m", "layercam") == each("layercam/overlay/{}.png")
+
+
+def test_a_file_under_two_keys_is_reported_once(again, out):
+    again("--report", source="in/red")
+    rows = (out / "results.csv").read_text("utf-8-sig").splitlines()[1:]
+    assert [row.split(",")[0] for row in rows] == ["000.png", "blue/002.png", "green/001.png"]
 
 
 def test_a_changed_option_outdates_only_its_method(again, out):

@@ -235,3 +235,17 @@ def test_stats_match_the_planted_colour(saliency, tmp_path):
     np.testing.assert_allclose(table["mean_gradient"], [20 / 256, 0, 0], atol=1e-6)
     assert table["taylor_rank"][0] == 3
     assert Image.open(tmp_path / "out/channels.png").width > 400
+
+
+def test_rows_of_unselected_images_are_neither_strays_nor_given_to_a_namesake(saliency, tmp_path):
+    for key, colour in (("a.png", "red"), ("in/a.png", "green"), ("b.png", "blue")):
+        plant(tmp_path / "in" / key, colour)
+    (table := tmp_path / "truth.csv").write_text("file,label\nin/a.png,green\nb.png,blue\n")
+    done = saliency(
+        "run", tmp_path / "in", "-o", tmp_path / "out", *model_flags(), "--truth", table, "--limit", 2
+    )
+    assert {line["image"]: line["truth"] and line["truth"]["label"] for line in lines(tmp_path / "out")} == {
+        "a.png": None,
+        "b.png": "blue",
+    }
+    assert "match no image" not in done.err

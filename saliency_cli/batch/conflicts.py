@@ -3,21 +3,40 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from saliency_cli import catalog
 from saliency_cli.batch.plan import file_sha256
 from saliency_cli.classes import read_classes
-from saliency_cli.errors import UsageError
+from saliency_cli.errors import UsageError, counted
 from saliency_cli.settings import Scope, Settings, about
 from saliency_cli.store.manifest import Manifest, Record
 from saliency_cli.store.runfile import Card, RunFile
+
+_PICTURES = {"overlay", "heatmap", "panel"}
 
 
 class Conflict(NamedTuple):
     difference: str
     outdates: Callable[[Record], bool] = lambda _: True
+    pictures_only: bool = False
+
+
+def remainder(record: Record, found: Sequence[Conflict]) -> Record | None:
+    """What still holds of a record under the new settings."""
+    bearing = [conflict for conflict in found if conflict.outdates(record)]
+    if not all(conflict.pictures_only for conflict in bearing):
+        return None
+    gone = _PICTURES if bearing else ()
+    return record | {"files": {kind: path for kind, path in record["files"].items() if kind not in gone}}
+
+
+def loss(found: Sequence[Conflict], manifest: Manifest) -> str:
+    """What --overwrite deletes, in words."""
+    records = (record for record in manifest if record["status"] == "ok")
+    maps = counted(sum(any(conflict.outdates(record) for conflict in found) for record in records), "map")
+    return f"the pictures of {maps}" if all(conflict.pictures_only for conflict in found) else maps
 
 
 def same_model_without_loading(settings: Settings, recorded: RunFile) -> bool:
@@ -46,7 +65,8 @@ def conflicts(settings: Settings, card: Card, recorded: RunFile, manifest: Manif
         raise UsageError(
             f"{manifest.folder.root} holds results made with other settings: "
             f"{'; '.join(conflict.difference for conflict in found)}. "
-            "Use the same settings, choose another -o, or add --overwrite to replace those results."
+            "Use the same settings, choose another -o, or add --overwrite, "
+            f"which deletes {loss(found, manifest)}."
         )
     return found
 
@@ -68,9 +88,12 @@ def _changed_settings(settings: Settings, recorded: RunFile, scope: Scope) -> It
 
 
 def _in_settings(settings: Settings, recorded: RunFile) -> Iterator[Conflict]:
-    reach = {"views": _is_cam, "colormap": _has_pictures, "alpha": _has_pictures}
     for name, before, now in _changed_settings(settings, recorded, Scope.RESULT):
-        yield Conflict(_was(f"--{name.replace('_', '-')}", before, now), reach.get(name, lambda _: True))
+        difference = _was(f"--{name.replace('_', '-')}", before, now)
+        if name in ("colormap", "alpha"):
+            yield Conflict(difference, _has_pictures, pictures_only=True)
+        else:
+            yield Conflict(difference, _is_cam) if name == "views" else Conflict(difference)
     for owner, options in options_in_use(settings).items():
         earlier = catalog.options_of(owner, recorded.options)
         for key, now in options.items():
@@ -81,9 +104,7 @@ def _in_settings(settings: Settings, recorded: RunFile) -> Iterator[Conflict]:
 def _in_model(card: Card, before: Card) -> Iterator[Conflict]:
     if card["weights"]["digest"] != before["weights"]["digest"]:
         old, new = (f"{c['name']} with {c['weights']['source']}" for c in (before, card))
-        yield Conflict(
-            _was("the model's weights", old, new) if old != new else f"the weights of {new} changed"
-        )
+        yield Conflict(_was("the model", old, new) if old != new else f"the weights of {new} changed")
         return
     preprocessing = json.loads(json.dumps(card["preprocessing"]))  # tuples become lists, as recorded
     changed = {key: old for key, old in before["preprocessing"].items() if preprocessing.get(key, old) != old}
@@ -119,4 +140,4 @@ def _uses_layer(record: Record) -> bool:
 
 
 def _has_pictures(record: Record) -> bool:
-    return not record["files"].keys().isdisjoint({"overlay", "heatmap", "panel"})
+    return not record["files"].keys().isdisjoint(_PICTURES)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from saliency_cli.catalog import METHODS, METRICS
 from saliency_cli.errors import UsageError, nearest
 from saliency_cli.imaging.formats import looks_like_image
 from saliency_cli.settings import Settings
@@ -30,6 +31,7 @@ class Found:
     keys: list[str]  # sorted paths below the root, with forward slashes
     skipped: Counter[str]  # files, or whole folders, by reason
     samples: bool
+    unselected: Sequence[str] = ()  # the keys that --include, --exclude and --limit left out
 
     def source(self, key: str) -> str:
         return os.path.join(self.root, *key.split("/"))
@@ -60,7 +62,8 @@ def discover(settings: Settings) -> Found:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
         remedy = "Check --include and --exclude." if everything else "Give image files, or folders of them."
         raise UsageError(f"No images in {root}{f' (skipped: {reasons})' if reasons else ''}. {remedy}")
-    return Found(root, keys, skipped if settings.inputs else Counter(), samples=not settings.inputs)
+    unselected = sorted(set(everything).difference(keys))
+    return Found(root, keys, skipped if settings.inputs else Counter(), not settings.inputs, unselected)
 
 
 def _existing(path: Path) -> str:
@@ -73,6 +76,8 @@ def _existing(path: Path) -> str:
             hint = " Inputs are local files and folders: download it first."
         elif "*" in str(path):
             hint = " To select by pattern, give the folder and --include."
+        elif str(path) in METHODS or str(path) in METRICS:
+            hint = " To give a flag several values, join them with commas."
         elif os.path.islink(path):
             hint = " It is a broken link."
         elif os.path.isdir(path.parent) and os.access(path.parent, os.R_OK):

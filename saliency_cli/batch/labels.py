@@ -49,6 +49,7 @@ def read_labels(settings: Settings, found: Found, classes: ClassIndex) -> Labels
         rows, _ = _matched_rows(settings.boxes, {"file": _FILE, **_SIDES}, found, labels.warnings)
         labels.boxes = _boxes(settings.boxes, rows)
         _count_missing("box", labels.boxes, found, labels.warnings)
+    labels.warnings = list(dict.fromkeys(labels.warnings))  # one table may serve both flags
     return labels
 
 
@@ -127,13 +128,15 @@ def _matched_rows(
         for group, fault in ((absent, "match no image"), (unclear, "are ambiguous without more of the path"))
         if group
     ]
-    if not matches.keys:
-        problem = " ".join(problems) or f"{path} has no rows."
+    selected = set(found.keys)
+    matched = [(key, row) for row in rows if (key := matches.keys.get(row.cells["file"], "")) in selected]
+    if not matched:
+        problem = " ".join(problems) or f"{path} has no rows{' for the selected images' if rows else ''}."
         raise UsageError(
             f"{problem} Write each file as its path below {found.root}, such as {found.keys[0]}."
         )
     warnings += problems
-    return [(key, row) for row in rows if (key := matches.keys.get(row.cells["file"]))], len(strays)
+    return matched, len(strays)
 
 
 def _cited(row: Row) -> str:

@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from itertools import product, takewhile
+from itertools import chain, product, takewhile
 
 from saliency_cli.batch.discover import Found
 
@@ -55,7 +55,7 @@ def _meanings(
     """The images that a cell fits: none if it is a namesake elsewhere, None if another cell fits as well."""
     whole: dict[str, list[str]] = defaultdict(list)
     ends: dict[str, list[str]] = defaultdict(list)
-    for key in found.keys:
+    for key in chain(found.keys, found.unselected):  # a row means the same image, whichever are selected
         for number, tail in enumerate(_tails(posixpath.splitext(key)[0] if stems else key)):
             (ends if number else whole)[spell(tail)].append(key)
     direct: dict[str, list[str]] = {}

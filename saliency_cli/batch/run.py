@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from saliency_cli.batch.conflicts import Conflict, conflicts, options_in_use, same_model_without_loading
+from saliency_cli.batch.conflicts import (
+    Conflict,
+    conflicts,
+    loss,
+    options_in_use,
+    remainder,
+    same_model_without_loading,
+)
 from saliency_cli.batch.discover import Found, discover
 from saliency_cli.batch.job import Recipe, Task
 from saliency_cli.batch.labels import Labels, read_labels
@@ -68,7 +75,11 @@ class _Run:
         settings = self.settings
         trusted = self.recorded and same_model_without_loading(settings, self.recorded)
         card = self.recorded.card if self.recorded and trusted else self.model.card
-        self._check_against_folder(card)
+        if found := self._check_against_folder(card):
+            log.warning(
+                "--overwrite deletes %s made with other settings, and redoes only what is asked for now.",
+                loss(found, self.manifest),
+            )
         recipe = Recipe.of(settings, card)
         labels = read_labels(settings, self.found, ClassIndex(recipe.class_names))
         for warning in labels.warnings:
@@ -118,7 +129,7 @@ class _Run:
     def _process(self, tasks: list[Task], recipe: Recipe) -> None:
         model = self.model
         if found := self._check_against_folder(model.card):
-            self.manifest.discard(lambda record: any(conflict.outdates(record) for conflict in found))
+            self.manifest.revise(lambda record: remainder(record, found))
         self._write_run_file(model.card)
 
         def on_saved(records: list[Record]) -> None:

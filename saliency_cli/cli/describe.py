@@ -15,7 +15,8 @@ def card_rows(card: Card) -> Iterator[Row]:
     yield "Weights", card["weights"]["source"]
     yield "Input", card["preprocessing_text"]
     head = "sigmoid on one logit" if card["outputs"] == 1 else card["head"]
-    yield "Head", f"{head}, {len(card['classes']):,} classes: {first_few(card['classes'], 3)}"
+    names = [name.partition(", ")[0] for name in card["classes"]]  # without their synonyms
+    yield "Head", f"{head}, {len(names):,} classes: {first_few(names, 3)}"
     for layer in card["layers"]:
         grid = "x".join(map(str, layer["grid"] or ()))
         yield "Layer", layer["name"] + (f" ({grid}, {layer['channels']} channels)" if grid else "")

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from saliency_cli.engine import channel_stats
@@ -45,7 +44,7 @@ class Explainer:
     def __init__(
         self,
         model: nn.Module,
-        layer: str | Sequence[str] = "auto",
+        layer: str | nn.Module | Sequence[str | nn.Module] = "auto",
         *,
         gpus: str | int | Sequence[int] | None = "auto",
         cpu_replicas: str | int = "auto",
@@ -57,8 +56,8 @@ class Explainer:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-        self._settings = _validated(
-            layer=layer,
+        self._settings = Settings(
+            layer=_layer_names(layer, model),
             gpus=gpus,
             cpu_replicas=cpu_replicas,
             batch_size=batch_size,
@@ -104,7 +103,7 @@ class Explainer:
 
         A row's noise is fixed by `seed`, the method and its key, which by default is the row's content.
         """
-        asked = _validated(method=method, option=options or {}, views=views, seed=seed)
+        asked = Settings(method=method, option=options or {}, views=views, seed=seed)
         inputs = _inputs(batch)
         if keys is not None and len(keys) != len(inputs):
             raise UsageError(f"There are {len(keys)} keys for {len(inputs)} inputs. Give one each.")
@@ -121,7 +120,7 @@ class Explainer:
         Batches may be (inputs, labels) pairs, as from a DataLoader: the labels are then the targets, unless
         `targets` is given. That is one index, or one for each image of all the batches.
         """
-        decay = _validated(ema_decay=decay).ema_decay
+        decay = Settings(ema_decay=decay).ema_decay
         given = None if targets is None else _indices(targets)
 
         def results() -> Iterator[Results]:
@@ -155,13 +154,16 @@ class Explainer:
         return engine.run(Batch(inputs, wanted, none, none[:, 0] if keys is None else keys), job)
 
 
-def _validated(**values: Any) -> Settings:
-    """Arguments take the same values as the settings of the same names."""
-    try:
-        return Settings(**values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UsageError(f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from None
+def _layer_names(layer: Any, model: nn.Module) -> Any:
+    """A layer may be given as the module itself, as other libraries take it."""
+    if isinstance(layer, list | tuple):
+        return [_layer_names(each, model) for each in layer]
+    if not isinstance(layer, nn.Module):
+        return layer
+    for name, module in model.named_modules():
+        if module is layer:
+            return name
+    raise UsageError(f"The layer, a {type(layer).__name__}, is not part of the model. Give one that is.")
 
 
 def _mean_and_std(normalisation: Any) -> Normalisation:
@@ -192,6 +194,8 @@ def _inputs(batch: Any) -> Tensor:
 
 
 def _indices(targets: Any) -> Tensor:
+    if isinstance(targets, str):
+        raise UsageError(f"A model does not know its classes' names. Give the index of {targets!r}.")
     indices = _tensor(targets, "targets")
     whole = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
     if not whole or indices.dim() > 1 or bool((indices < 0).any()):

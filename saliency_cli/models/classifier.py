@@ -120,7 +120,8 @@ def find_head(model: nn.Module, x: Tensor, kind: str = "auto", warn: bool = True
     except Exception as error:
         raise UsageError(
             f"The model fails on an input of {'x'.join(map(str, x.shape[1:]))} ({gist(error)}). "
-            "Check the input's size (--input-size) and channels (one --mean value each)."
+            "Check the input's size and channels: --input-size and one --mean value for each channel, "
+            "or from Python a batch of (N, C, ...)."
         ) from error
     logits, *others = _scores(output, len(x))
     outputs, final_op = logits.shape[1], None

@@ -100,7 +100,7 @@ def _images(folder: OutputFolder, run: RunFile) -> Iterator[tuple[list[Record], 
         return thumbnails.ensure_thumbnail(folder, done, decoder) if done else None
 
     with Manifest(folder) as manifest, ThreadPoolExecutor(usable_cores()) as pool:
-        keys = manifest.images()
+        keys = manifest.distinct_images()
         for start in range(0, len(keys), _IMAGES_AT_ONCE):
             images = [current(manifest.of(key)) for key in keys[start : start + _IMAGES_AT_ONCE]]
             yield from zip(images, pool.map(photo, images), strict=True)

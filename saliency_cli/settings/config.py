@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from saliency_cli.classes import names_a_file
-from saliency_cli.errors import UsageError, nearest
+from saliency_cli.errors import BadSetting, UsageError, nearest
 from saliency_cli.settings import values
 from saliency_cli.settings.fields import Settings
 from saliency_cli.textfiles import read_text
@@ -27,19 +25,9 @@ def combine(config: Path | None, flags: Mapping[str, Any]) -> Settings:
         merged["option"] = {name: under.get(name, {}) | over.get(name, {}) for name in under | over}
     try:
         return Settings(**merged)
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-        if error["type"] == "value_error":
-            problem = str(error["ctx"]["error"])
-        elif error["type"] == "too_short":
-            problem = "Give at least one value."
-        else:
-            problem = f"{error['msg'].replace('Input should', 'It should')}, not {error['input']!r}."
-        if not error["loc"]:
-            raise UsageError(problem) from None
-        key = str(error["loc"][0])
-        origin = f"--{key.replace('_', '-')}" if key in flags else f"{config}, key {key!r}"
-        raise UsageError(f"{origin}: {problem}") from None
+    except BadSetting as bad:
+        origin = f"--{bad.key.replace('_', '-')}" if bad.key in flags else f"{config}, key {bad.key!r}"
+        raise UsageError(f"{origin}: {bad.problem}") from None
 
 
 def _options(value: Any, origin: str) -> dict[str, dict[str, Any]]:

@@ -1,15 +1,16 @@
 """The Settings model."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from saliency_cli import catalog
-from saliency_cli.errors import UsageError
+from saliency_cli.errors import BadSetting, UsageError, nearest
 from saliency_cli.settings import values as v
 
 
@@ -116,7 +117,10 @@ class Settings(BaseModel):
 
     def __init__(self, **values: Any) -> None:
         """Takes each field as a flag's text or as a Python value, which type checkers cannot see."""
-        super().__init__(**values)
+        try:
+            super().__init__(**values)
+        except ValidationError as invalid:
+            raise _readable(invalid.errors()[0]) from None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -145,6 +149,18 @@ class Settings(BaseModel):
 
         fields = type(self).model_fields
         return {field.alias or name: plain(getattr(self, name)) for name, field in fields.items()}
+
+
+def _readable(error: Mapping[str, Any]) -> UsageError:
+    if error["type"] == "value_error":
+        problem = str(error["ctx"]["error"])
+    elif error["type"] == "too_short":
+        problem = "Give at least one value."
+    elif error["type"] == "extra_forbidden":
+        problem = f"There is no such setting.{nearest(error['loc'][0], Settings.model_fields)}"
+    else:
+        problem = f"{error['msg'].replace('Input should', 'It should')}, not {error['input']!r}."
+    return BadSetting(str(error["loc"][0]), problem) if error["loc"] else UsageError(problem)
 
 
 def about(name: str) -> About:

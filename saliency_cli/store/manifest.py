@@ -89,6 +89,15 @@ class Manifest:
     def images(self) -> list[str]:
         return sorted({image for images in self._offsets.values() for image in images})
 
+    def distinct_images(self) -> list[str]:
+        """Runs on a folder and on its parent give one file two keys. Only the later is listed here."""
+        sources: dict[str, str] = {}  # in the order of each image's last line
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            for record in filter(None, map(_parse, file)):
+                sources.pop(record["image"], None)
+                sources[record["image"]] = record["source"]
+        return sorted({source: image for image, source in sources.items()}.values())
+
     def get(self, image: str, method: str, target: str) -> Record | None:
         offset = self._offsets.get((method, target), {}).get(image)
         if offset is None:
@@ -121,14 +130,15 @@ class Manifest:
                 self._end += self._writer.write(line)
             self._writer.flush()
 
-    def discard(self, outdated: Callable[[Record], bool]) -> None:
-        """Delete these records and their files. Files go first, so a kill only leaves work owed."""
+    def revise(self, remainder: Callable[[Record], Record | None]) -> None:
+        """Cut each record down to its remainder, if any. Files go first, so a kill only leaves work owed."""
         with self.folder.open(paths.MANIFEST) as file:
             for record in self:
-                if outdated(record):
-                    for path in record.get("files", {}).values():
+                kept = remainder(record)
+                for kind, path in record.get("files", {}).items():
+                    if kept is None or kind not in kept["files"]:
                         self.folder.remove_result(path)
-                else:
-                    file.write(_line(record))
+                if kept is not None:
+                    file.write(_line(kept))
             self.close()
         self._index()
