@@ -26,8 +26,10 @@ def records(run, count):
         for number in range(PHOTOS):
             sample.rotate(number / 2).save(path := run.inputs / f"{number}.jpg")
             digest = hashlib.sha256(path.read_bytes()).hexdigest()
-            photos.append({"source": str(path), "source_sha256": digest})
+            photos.append((path, digest))
     for number in range(count):
+        photo, digest = photos[number % PHOTOS]
+        (source := run.inputs / f"link{number}.jpg").symlink_to(photo)  # the report lists each source once
         truth, confidence = number % CLASSES, rng.random()
         predicted = truth if rng.random() < 0.7 else int(rng.integers(CLASSES))
         for method in ("gradcam", "random"):
@@ -36,7 +38,8 @@ def records(run, count):
                 *(rng.random((7, 7), np.float32), method),
                 metrics={name: rng.random() for name in ("deletion", "insertion")},
                 curves={name: rng.random(17).round(6).tolist() for name in ("deletion", "insertion")},
-                **photos[number % PHOTOS],
+                source=str(source),
+                source_sha256=digest,
             )
 
 
