@@ -164,8 +164,7 @@ def test_names_stay_text_and_reach_their_files(visit, tmp_path):
 
 def test_a_large_run_loads_only_what_is_shown(visit, tmp_path):
     run = HandMadeRun(tmp_path)
-    record = run.record("a")
-    page = visit(run.build(record | {"image": f"{n:04}", "metrics": {"drop": n / 2000}} for n in range(2000)))
+    page = visit(run.build(run.record(f"{n:04}", metrics={"drop": n / 2000}) for n in range(2000)))
     loaded = []
     page.on("request", lambda request: loaded.append(request.url))
     page.reload()
