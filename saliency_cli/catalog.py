@@ -1,10 +1,12 @@
-"""What there is to ask for: methods, metrics and their options. No torch here, so listing is instant."""
+"""What there is to ask for: methods, metrics and kinds of file. No torch here, so listing is instant."""
 
 import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import reduce
+from operator import or_
 from typing import Any, Literal
 
 from saliency_cli.errors import UsageError, nearest
@@ -16,7 +18,7 @@ Options = Mapping[str, Mapping[str, Any]]
 
 
 class Need(Flag):
-    """What a method reads from the pass that all methods share."""
+    """What a method needs of the model. All but the last come from the pass that methods share."""
 
     NOTHING = 0
     ACTIVATIONS = auto()
@@ -24,6 +26,7 @@ class Need(Flag):
     INPUT_GRADIENTS = auto()
     GUIDED_GRADIENTS = auto()
     ATTENTION = auto()
+    PERTURBED_GRADIENTS = auto()  # input gradients, from passes of its own
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,22 @@ class Metric:
     higher_is_better: bool
     options: Mapping[str, Option] = field(default_factory=dict)
     needs_boxes: bool = False
+    needs_randomised_model: bool = False
     multi_pass: bool = False
+    hit_or_miss: bool = False
+    least: float = 0  # of its values, which reach up to 1
+    follows_confidence: bool = False  # so it can be negative, for a difference of two
+
+
+@dataclass(frozen=True)
+class FileKind:
+    """A value of --save. A function of the same name in batch/stages/save.py makes its bytes."""
+
+    extension: str
+    is_picture: bool = False
+    for_all_methods: bool = False  # one file, and not one for each method
+    shows_all_methods: bool = False
+    collector: str | None = None  # what the engine must gather for it
 
 
 _LAYER = Need.ACTIVATIONS | Need.GRADIENTS
@@ -126,14 +144,14 @@ METHODS: dict[str, Method] = {
         "Shrikumar et al. 2016, arXiv:1605.01713", "signed pixels", Need.INPUT_GRADIENTS),
     "smoothgrad": Method(
         "SmoothGrad", "Saliency averaged over noisy copies.",
-        "Smilkov et al. 2017, arXiv:1706.03825", "pixels", Need.NOTHING,
+        "Smilkov et al. 2017, arXiv:1706.03825", "pixels", Need.PERTURBED_GRADIENTS,
         "1 forward and backward per sample",
         {"samples": Option(25, "noisy copies"),
          "noise": Option(0.15, "standard deviation, as a share of the image's range", 0, 10)},
         multi_pass=True),
     "integratedgradients": Method(
         "Integrated Gradients", "Gradients summed along the path from a baseline, signed.",
-        "Sundararajan et al. 2017, arXiv:1703.01365", "signed pixels", Need.NOTHING,
+        "Sundararajan et al. 2017, arXiv:1703.01365", "signed pixels", Need.PERTURBED_GRADIENTS,
         "1 forward and backward per step",
         {"steps": Option(50, "Gauss-Legendre steps", most=2000),
          "baseline": Option("mean", "where the path starts", choices=("mean", "black", "blur"))},
@@ -170,16 +188,27 @@ _STEPS = {"steps": Option(16, "equal steps from no pixel to every pixel", most=1
 METRICS: dict[str, Metric] = {
     "deletion": Metric(
         "Area under the probability as pixels are removed in the map's order.", False, _STEPS,
-        multi_pass=True),
+        multi_pass=True, follows_confidence=True),
     "insertion": Metric(
-        "Area under the probability as pixels are restored to a blur.", True, _STEPS, multi_pass=True),
+        "Area under the probability as pixels are restored to a blur.", True, _STEPS,
+        multi_pass=True, follows_confidence=True),
     "drop": Metric("Relative fall in probability when only the map's region is kept.", False),
-    "pointing": Metric("Whether the peak lies in a box.", True, needs_boxes=True),
+    "pointing": Metric("Whether the peak lies in a box.", True, needs_boxes=True, hit_or_miss=True),
     "energy": Metric("Share of the map's mass in the boxes.", True, needs_boxes=True),
-    "randomisation": Metric("Rank correlation with the map of a model with random upper layers.", False),
+    "randomisation": Metric(
+        "Rank correlation with the map of a model with random upper layers.", False,
+        needs_randomised_model=True, least=-1),
     "border": Metric("Share of the map's mass in the outer tenth of the frame.", False),
 }
 # fmt: on
+
+FILE_KINDS = {
+    "overlay": FileKind("png", is_picture=True),
+    "heatmap": FileKind("png", is_picture=True),
+    "panel": FileKind("png", is_picture=True, for_all_methods=True, shows_all_methods=True),
+    "raw": FileKind("npy"),
+    "tensors": FileKind("safetensors", for_all_methods=True, collector="tensors"),
+}
 _ENTRIES: dict[str, Method | Metric] = {**METHODS, **METRICS}
 
 
@@ -190,6 +219,10 @@ def canonical(name: str, among: Mapping[str, object], noun: str) -> str:
         hint = nearest(plain, among) or f" Choose from {', '.join(among)}."
         raise UsageError(f"There is no {noun} {name!r}.{hint}")
     return plain
+
+
+def needs_of(methods: Iterable[str]) -> Need:
+    return reduce(or_, (METHODS[name].needs for name in methods), Need.NOTHING)
 
 
 def is_multi_pass(methods: Iterable[str], metrics: Iterable[str]) -> bool:

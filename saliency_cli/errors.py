@@ -2,14 +2,50 @@
 
 import difflib
 import importlib
+import logging
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
+_FLAGS = re.compile(r"`--([a-z-]+) ([^`]+)`|`[^`]*`|(?<![^\s(])--([a-z][a-z-]*)")
+
+
+def in_python_terms(message: str) -> str:
+    """Messages are written with flags, such as --layer or `--gpus none`. Python callers give keywords."""
+
+    def keyword(match: re.Match[str]) -> str:
+        if not (flag := match[1] or match[3]):
+            return match[0]  # a command to type
+        name = flag.replace("-", "_")
+        if name.startswith("no_"):
+            return f"`{name.removeprefix('no_')}=False`"
+        return (
+            f"`{name}={int(match[2]) if match[2].isdecimal() else match[2]!r}`" if match[2] else f"`{name}`"
+        )
+
+    return _FLAGS.sub(keyword, message)
+
+
+def warn(message: str) -> None:
+    """Log a warning in Python's terms. The record keeps the command line's as `with_flags`."""
+    logging.getLogger("saliency_cli").warning("%s", in_python_terms(message), extra={"with_flags": message})
+
+
+def with_flags(record: logging.LogRecord) -> str:
+    return getattr(record, "with_flags", None) or record.getMessage()
+
 
 class SaliencyError(Exception):
-    """The run cannot go on."""
+    """The run cannot go on. `message` is in the command line's terms, and str() in Python's."""
 
     exit_code = 1
+
+    @property
+    def message(self) -> str:
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return in_python_terms(self.message)
 
 
 class UsageError(SaliencyError, ValueError):
@@ -26,7 +62,8 @@ class BadSetting(UsageError):
         self.key = key
         self.problem = problem
 
-    def __str__(self) -> str:
+    @property
+    def message(self) -> str:
         return f"{self.key}: {self.problem}"
 
 
@@ -64,8 +101,6 @@ def first_few(items: Iterable[str], most: int = 4) -> str:
 def gist(error: BaseException) -> str:
     """One line of another library's exception."""
     lines = str(error).strip().splitlines() or [""]
-    if lines[0].startswith("Caught "):  # DataParallel puts the replica's traceback in the message
-        return lines[-1][:300].rstrip(".")
     return f"{type(error).__name__}: {lines[0][:300]}".rstrip(".: ")
 
 

@@ -101,7 +101,7 @@ def serve_two_nodes(private):
     """One core each. The second has a disk of its own where the others see the folder `private`."""
     from ray.cluster_utils import Cluster
 
-    from saliency_cli.batch.cluster.session import loopback_only
+    from saliency_cli.batch.cluster.connection import loopback_only
 
     def add_node(name, **options):
         os.environ["LAB_NODE"] = name

@@ -3,8 +3,16 @@
 import copy
 from collections import OrderedDict
 
+import numpy as np
 import torch
 from torch import nn
+
+from saliency_cli import Settings
+from saliency_cli.engine.engine import Engine
+from saliency_cli.engine.precision import plain_autograd
+from saliency_cli.models.copies import private_copy
+from saliency_cli.models.survey import example_input, survey
+from saliency_cli.tasks.classify import Classify
 
 
 def conv_net(rank=2, dtype=torch.float64):
@@ -66,3 +74,21 @@ def watch(module, observe):
         observe(output)
 
     module.register_forward_hook(hook)
+
+
+def engine_on(model, size, normalisation, on_passes=lambda passes: None, **settings):
+    """As the command line makes it: for uint8 pixels of one size."""
+    settings = Settings(**{"gpus": "none"} | settings)
+    return Engine(private_copy(model), (3, *size), settings, normalisation, on_passes)
+
+
+def by_target(results, pick):
+    """(images, targets, ...) of whatever `pick` takes from an explanation."""
+    return np.array([[pick(each) for each in result.explanations.values()] for result in results])
+
+
+def surveyed(model, shape, head="auto"):
+    with plain_autograd():
+        model = private_copy(model)
+        example = example_input(model, shape)
+        return survey(model, example, Classify.of(model, example, head).run)

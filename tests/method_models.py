@@ -7,6 +7,7 @@ from torchvision.models.resnet import BasicBlock
 
 from saliency_cli import Explainer
 
+QUICK = {"smoothgrad.samples": 5, "integratedgradients.steps": 6, "rise.masks": 11, "occlusion.patch": 12}
 SIZE = (24, 32)  # oblong, so that swapped axes show
 
 

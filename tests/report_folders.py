@@ -8,12 +8,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.imaging.render import sketch
 from saliency_cli.report.averages import kind_of
 from saliency_cli.report.build import build_report
 from saliency_cli.settings import Settings
+from saliency_cli.store.card import ModelCard, Weights
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
+from saliency_cli.store.record import Failure, Result
 from saliency_cli.store.runfile import RunFile
 
 
@@ -30,17 +33,19 @@ class HandMadeRun:
         self.classes, self.inputs, self.out = list(classes), root / "photos", root / "out"
         self.folder = OutputFolder(self.out)
         self.inputs.mkdir(parents=True)
-        card = {
-            "name": "tiny",
-            "weights": {"source": "best.pt"},
-            "preprocessing_text": "centre crop 80x80",
-            "head": "softmax",
-            "outputs": len(classes),
-            "classes": self.classes,
-            "layers": [{"name": "features", "grid": [7, 7], "channels": 8}],
-            "notes": [],
-            "libraries": {},
-        }
+        card = ModelCard(
+            name="tiny",
+            weights=Weights(source="best.pt", fallback=False, digest="", file_sha256=None),
+            preprocessing=Preprocessing((80, 80), (80,), (0,) * 3, (1,) * 3),
+            preprocessing_text="centre crop 80x80",
+            head="softmax",
+            outputs=len(classes),
+            classes=self.classes,
+            layers=[{"name": "features", "grid": [7, 7], "channels": 8}],
+            fingerprint=[],
+            notes=[],
+            libraries={},
+        )
         with self.folder.locked():
             RunFile(Settings(**settings).as_json(), card, {}, list(warnings)).write(self.folder)
 
@@ -58,7 +63,7 @@ class HandMadeRun:
         rest = (1 - confidence) / (len(self.classes) - 1)
         others = [[index, rest] for index in range(min(len(self.classes), 5)) if index != predicted]
         explained = truth if fields.get("target") == "truth" else predicted
-        return {
+        usual = {
             "schema": 1,
             "image": key,
             **({} if "source" in fields else self.photo(key)),
@@ -80,18 +85,14 @@ class HandMadeRun:
             "flags": [],
             "metrics": {},
             "curves": {},
-        } | fields
+        }
+        return Result(**usual | fields)
 
     def failure(self, key, message="The file is empty."):
-        return {
-            "image": key,
-            "source": str(self.inputs / "gone"),
-            "source_sha256": None,
-            "method": "gradcam",
-            "target": "top1",
-            "status": "error",
-            "error": {"code": "empty", "message": message},
-        }
+        error = {"code": "empty", "message": message}
+        return Failure(
+            image=key, source=str(self.inputs / "gone"), method="gradcam", target="top1", error=error
+        )
 
     def build(self, records=()):
         with self.folder.locked():

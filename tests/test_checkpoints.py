@@ -106,7 +106,7 @@ def test_formats_have_one_digest(trained, tmp_path):
     torch.save(state, tmp_path / "c.pth", _use_new_zipfile_serialization=False)
     torch.save(state, tmp_path / "d.safetensors")
     models = [load(path) for path in tmp_path.iterdir()]
-    assert len({model.weights["digest"] for model in models}) == 1
+    assert len({model.weights.digest for model in models}) == 1
     assert_same(models[0], trained)
     assert models[0].class_names == []
 

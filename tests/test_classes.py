@@ -1,7 +1,7 @@
 import pytest
 
-from saliency_cli.classes import ClassIndex, read_classes
 from saliency_cli.errors import UsageError
+from saliency_cli.inputs.classes import ClassIndex, read_classes
 from saliency_cli.settings import Settings
 
 NAMES = ["ants", "honey bee", "café"]

@@ -12,7 +12,8 @@ import pytest
 from runs import lines, model_flags, plant
 from saliency_cli import __version__
 from saliency_cli.catalog import METHODS, METRICS
-from saliency_cli.settings.config import KEYS
+from saliency_cli.cli.config import KEYS
+from saliency_cli.errors import UsageError
 
 ROOT = Path(__file__).parents[1]
 
@@ -121,3 +122,27 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     assert {Path(record["source"]).parent for record in lines(tmp_path / "out")} == {
         tmp_path / "site/saliency_cli/sample_images"
     }
+
+
+def test_help_shows_no_type_beside_a_switch(saliency):
+    for command in ([], ["run"], ["stats"], ["report"]):
+        shown = saliency(*command, "--help").out
+        assert "--help" in shown and "<bool>" not in shown
+
+
+@pytest.mark.parametrize(
+    ("message", "in_python"),
+    [
+        ("Choose another with --layer.", "Choose another with `layer`."),
+        (
+            "Give `--gpus none` or `--batch-size 1` (--no-icc).",
+            "Give `gpus='none'` or `batch_size=1` (`icc=False`).",
+        ),
+        (
+            "Start one with `ray start --head`, not a--b.jpg.",
+            "Start one with `ray start --head`, not a--b.jpg.",
+        ),
+    ],
+)
+def test_python_callers_are_told_of_keywords_and_the_terminal_of_flags(message, in_python):
+    assert (UsageError(message).message, str(UsageError(message))) == (message, in_python)

@@ -1,6 +1,7 @@
 """The parts of a cluster run that need no Ray: the pool's size, parcels, and a worker's answers."""
 
 import logging
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -10,10 +11,9 @@ import pyarrow
 import pytest
 
 from saliency_cli import Settings, __version__
-from saliency_cli.batch import pipeline
-from saliency_cli.batch.cluster import worker
+from saliency_cli.batch.cluster import actor, connection
 from saliency_cli.batch.cluster.pool import Node, plan_pool
-from saliency_cli.batch.job import Task
+from saliency_cli.batch.items import Item
 from saliency_cli.errors import SaliencyError, UsageError
 from saliency_cli.store import paths
 
@@ -77,27 +77,26 @@ def deliver(tmp_path, monkeypatch):
     (tmp_path / paths.SCRATCH).mkdir()
     monkeypatch.setattr(logging.getLogger("saliency_cli"), "handlers", [])
     for process_wide in ("keep_freed_memory", "silence_decoders"):
-        monkeypatch.setattr(worker, process_wide, lambda: None)
-    parcel = pyarrow.Table.from_pylist([worker.pack([Task("a.png", "/a"), Task("z.png", "/z")])])
+        monkeypatch.setattr(actor, process_wide, lambda: None)
+    parcel = pyarrow.Table.from_pylist([actor.pack([Item("a.png", "/a"), Item("z.png", "/z")])])
 
     def deliver(process, model=None):
-        monkeypatch.setattr(pipeline, "process", process)
-        actor = worker.Worker(SimpleNamespace(settings=Settings(output=tmp_path)), [], lambda: model)
+        worker = actor.Actor(SimpleNamespace(settings=Settings(output=tmp_path)), [], lambda: model)
         if model is None:
-            actor._stage = None
-        return pickle.loads(actor(parcel)["outcome"][0])
+            worker._pipeline = SimpleNamespace(process=process)
+        return pickle.loads(worker(parcel)["result"][0])
 
     return deliver
 
 
 def test_an_error_comes_back_with_its_exit_code_and_the_images_finished_before_it(deliver):
-    def process(tasks, recipe, stage, commit):
-        commit([{"image": tasks[0].key}])
+    def process(items, setup):
+        yield items[0].key
         raise UsageError("Not this.")
 
     outcome = deliver(process)
-    assert (outcome.images, str(outcome.error), outcome.error.exit_code) == (
-        [[{"image": "a.png"}]],
+    assert (outcome.outcomes, str(outcome.error), outcome.error.exit_code) == (
+        ["a.png"],
         "Not this.",
         2,
     )
@@ -117,5 +116,18 @@ def test_a_node_that_lacks_the_models_package_says_so(deliver):
 
 def test_a_node_with_another_version_is_refused(tmp_path):
     (tmp_path / "token").touch()
-    assert worker.node_check(tmp_path, "token", [], __version__)() is None
-    assert "Install 0.0.0 there" in worker.node_check(tmp_path, "token", [], "0.0.0")()
+    assert actor.node_check(tmp_path, "token", [], __version__)() is None
+    assert "Install 0.0.0 there" in actor.node_check(tmp_path, "token", [], "0.0.0")()
+
+
+def test_a_ray_without_a_private_name_that_we_replace_is_refused_and_left_as_it_was(monkeypatch):
+    from ray._private import node, ray_constants
+
+    monkeypatch.delattr(node.Node, "start_api_server")
+    before = ray_constants.ENABLE_RAY_CLUSTER, dict(os.environ)
+    with (
+        pytest.raises(SaliencyError, match=r"no ray._private.node.Node.start_api_server.*pip install"),
+        connection.loopback_only(),
+    ):
+        pytest.fail("Ray would have started")
+    assert before == (ray_constants.ENABLE_RAY_CLUSTER, dict(os.environ))

@@ -1,11 +1,12 @@
 import pickle
+import re
 from pathlib import Path
 
 import pytest
 
+from saliency_cli.cli.config import combine
 from saliency_cli.errors import UsageError
 from saliency_cli.settings import Settings
-from saliency_cli.settings.config import combine
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 
@@ -87,13 +88,14 @@ def test_a_bad_file_is_named_with_its_key(load, text, message):
         ({"input_size": "0"}, "^--input-size: Expected N or HxW"),
         ({"gpus": "cuda:0"}, "^--gpus: Expected auto"),
         ({"option": ["samples=3"]}, "^--option: .*METHOD.KEY=VALUE"),
-        ({"target": "contrast"}, "Add --truth"),
+        ({"target": "contrast"}, "Add `--truth"),
         ({"std": "1,0,1"}, "above zero"),
     ],
 )
 def test_a_bad_flag_is_blamed_on_the_flag(load, flags, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(UsageError) as raised:
         load("option.smoothgrad.samples = 3", **flags)
+    assert re.search(message, raised.value.message)
 
 
 def test_flag_text_equals_python_values():

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from saliency_cli.batch.discover import discover
 from saliency_cli.errors import UsageError
+from saliency_cli.inputs.discover import discover
 from saliency_cli.settings import Settings
 
 
@@ -139,9 +139,9 @@ def test_selection(settings, keys):
     ("given", "settings", "message"),
     [
         ("fotos", {}, "No such file.*Did you mean 'photos'"),
-        ("photos/*.png", {}, "--include"),
+        ("photos/*.png", {}, "`include`"),
         ("notes", {}, r"No images in .*notes \(skipped: 1 not an image\)"),
-        ("photos", {"include": "*.png"}, "1 excluded.*Check --include"),
+        ("photos", {"include": "*.png"}, "1 excluded.*Check `include`"),
     ],
 )
 def test_nothing_to_read_says_why(given, settings, message):
@@ -177,5 +177,5 @@ def test_each_file_has_one_key_that_leads_back_to_it(stems):
 
 
 def test_finding_images_loads_no_array_library():
-    code = "import sys, saliency_cli.batch.labels; assert not {'numpy', 'PIL', 'torch'} & set(sys.modules)"
+    code = "import sys, saliency_cli.inputs.labels; assert not {'numpy', 'PIL', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

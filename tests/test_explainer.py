@@ -1,4 +1,4 @@
-"""Explainer and the batch stage on the CPU: their values, their passes, and what they leave alone."""
+"""Explainer and the engine on the CPU: their values, their passes, and what they leave alone."""
 
 import threading
 from collections import Counter, OrderedDict
@@ -13,13 +13,26 @@ from torch import nn
 from torch.nn import functional
 
 import simulated_gpus
-from engine_models import assert_same, by_hand, captured, conv_net, gradcam, inputs, watch
+from engine_models import (
+    assert_same,
+    by_hand,
+    by_target,
+    captured,
+    conv_net,
+    engine_on,
+    gradcam,
+    inputs,
+    watch,
+)
 from saliency_cli import Explainer, SaliencyError, Settings, catalog
+from saliency_cli.batch.model import blaming_the_model
+from saliency_cli.engine.engine import Cancelled
 from saliency_cli.engine.modes import AttentionRollout
-from saliency_cli.engine.stage import Cancelled, ExplainStage
+from saliency_cli.engine.request import Batch, Request
 from saliency_cli.errors import UsageError
-from saliency_cli.imaging.geometry import Preprocessing
-from saliency_cli.models.load import LoadedModel, load_model
+from saliency_cli.models.load import load_model
+from saliency_cli.targets import TOP1, Class, Contrast, Rank, Truth
+from saliency_cli.tasks.base import Query
 
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3)
 
@@ -47,7 +60,7 @@ def distance(ours, expected):
     return float(((ours - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)).max())
 
 
-@pytest.mark.parametrize(("layer", "optimize"), [("layer4", True), ("layer3", False)])
+@pytest.mark.parametrize(("layer", "optimize"), [("layer4", True), ("layer4", False), ("layer3", False)])
 def test_gradcam_and_saliency_equal_captums_on_pretrained_resnet18(pretrained, layer, optimize):
     model, batch = pretrained
     ours = on_cpu(model, layer, optimize=optimize).explain(batch, ["gradcam", "saliency"])
@@ -179,61 +192,58 @@ def test_fp16_keeps_gradients_that_are_below_its_range():
     assert_same(ours, torch.full_like(ours, 2**-26))
 
 
-def stage_for(model, pulse=None, **settings):
-    preprocessing = Preprocessing((16, 16), (16,), MEAN, STD)
-    loaded = LoadedModel(model, preprocessing, [], "auto", {}, [], {}, [])
-    return ExplainStage(loaded, Settings(**{"layer": "high", "gpus": "none"} | settings), pulse)
+def engine_for(model, *on_passes, **settings):
+    return engine_on(model, (16, 16), (MEAN, STD), *on_passes, **{"layer": "high"} | settings)
 
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 16, 16, 3), dtype=np.uint8)
 
 
-def explain(stage, methods, wanted=(-1,), against=None, **how):
-    targets = (np.tile(columns, (3, 1)) for columns in (wanted, against or [-1] * len(wanted)))
-    return stage.explain(PIXELS, ["a", "b", "c"], *targets, methods=methods, **how)
+def explain(engine, methods, targets=(TOP1,), truth=None, **request):
+    return engine.run(Batch(PIXELS, [Query(tuple(targets), truth)] * 3), Request(tuple(methods), **request))
 
 
-def test_the_stage_normalises_pixels_and_takes_ranks_classes_and_contrasts():
+def test_the_engine_normalises_pixels_and_takes_every_kind_of_target():
     model = conv_net(dtype=torch.float32)
     batch = torch.from_numpy((PIXELS / 255 - MEAN) / STD).float().permute(0, 3, 1, 2)
-    got = explain(stage_for(model), ["gradcam"], [-1, -2, 4, 4], [-1, -1, -1, 0], tensors=True)
-    first, second = model(batch).topk(2).indices.T
-    assert got["classes"].T.tolist() == [first.tolist(), second.tolist(), [4] * 3, [4] * 3]
     logits, _, activations, _ = by_hand(model, batch)
-    gradients = [by_hand(model, batch, classes)[3] for classes in (first, second, 4, 0)]
-    gradients[3] = gradients[2] - gradients[3]
-    for ours, expected in [
-        (got["probabilities"], logits.softmax(1)),
-        (got["tensors"]["gradients.high"], torch.stack(gradients, 1)),
-        (got["maps"]["gradcam"], torch.stack([gradcam(activations, each) for each in gradients], 1)),
+    first, second = logits.topk(2).indices.T
+    truth = int(logits[0].argmin())
+    targets = [TOP1, Rank(2), Class(4), Truth(), Contrast()]
+    got = explain(engine_for(model), ["gradcam"], targets, truth, collectors=("tensors",))
+    classes = [first, second, torch.tensor([4] * 3), torch.tensor([truth] * 3), first]
+    gradients = [by_hand(model, batch, each)[3] for each in classes]
+    gradients[4] = gradients[4] - gradients[3]
+    for pick, expected in [
+        (lambda each: each.subject.answer.class_index, classes),
+        (
+            lambda each: each.subject.answer.probability,
+            [logits.softmax(1)[range(3), each] for each in classes],
+        ),
+        (lambda each: each.collected["tensors"]["gradients.high"], gradients),
+        (lambda each: each.maps["gradcam"].raw, [gradcam(activations, each) for each in gradients]),
     ]:
-        np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-7)
+        np.testing.assert_allclose(by_target(got, pick), torch.stack(expected, 1), rtol=1e-4, atol=1e-7)
 
 
-def test_targets_boxes_and_keys_stay_with_their_images_on_four_gpus():
-    wanted, against = np.array([[-1, 3], [2, -2], [0, 4]]), np.array([[-1, 0], [1, -1], [-1, -1]])
-    boxes = PIXELS[..., 0] > 128
-    work = {
-        "methods": ["gradcam", "random"],
-        "metrics": list(catalog.METRICS),
-        "boxes": boxes,
-        "tensors": True,
-    }
+def test_targets_of_unequal_number_boxes_and_keys_stay_with_their_images_on_four_gpus():
+    queries = [
+        Query((TOP1, Class(3), Contrast()), 0, b"a"),
+        Query((Rank(2),), 1, b"b"),
+        Query((Truth(), TOP1), 4, b"c"),
+    ]
+    batch = Batch(PIXELS, queries, PIXELS[..., 0] > 128)
+    request = Request(("gradcam", "random"), tuple(catalog.METRICS), ("tensors",))
     with simulated_gpus.simulate(last_first=True):
         one, four = (
-            stage_for(conv_net(), gpus=gpus, cpu_replicas=1).explain(PIXELS, "abc", wanted, against, **work)
-            for gpus in ("none", "all")
+            engine_for(conv_net(), gpus=gpus, cpu_replicas=1).run(batch, request) for gpus in ("none", "all")
         )
-    assert list(four["metrics"]["gradcam"]) == list(catalog.METRICS)
-    torch.testing.assert_close(four, one, equal_nan=True)
-
-
-def test_the_stages_statistics_equal_the_explainers():
-    batch, classes = torch.from_numpy((PIXELS / 255 - MEAN) / STD).permute(0, 3, 1, 2), np.array([4, 0, 2])
-    ours = stage_for(conv_net(), ema_decay=0.5).channel_stats(
-        [(PIXELS[:2], classes[:2]), (PIXELS[2:], classes[2:])]
-    )
-    assert_same(ours, on_cpu(conv_net()).channel_stats([batch], classes, decay=0.5))
+    for query, ours, expected in zip(queries, four, one, strict=True):
+        assert tuple(ours.explanations) == query.targets
+        for mine, theirs in zip(ours.explanations.values(), expected.explanations.values(), strict=True):
+            assert mine.subject.answer == pytest.approx(theirs.subject.answer)
+            assert list(mine.maps["gradcam"].metrics) == ([] if mine.subject.is_empty else list(catalog.METRICS))
+            torch.testing.assert_close(mine[1:], theirs[1:], equal_nan=True)
 
 
 def passes(methods, targets):
@@ -250,10 +260,10 @@ def passes(methods, targets):
 
     count("low")
     count("fc")
-    stage = stage_for(model, cpu_replicas=1, optimize=False)
-    explain(stage, methods)
+    engine = engine_for(model, cpu_replicas=1, optimize=False)
+    explain(engine, methods)
     counts.clear()  # of the dry runs
-    explain(stage, methods, range(targets))
+    explain(engine, methods, map(Class, range(targets)))
     return [counts[name] for name in ("forward low", "forward fc", "backward fc", "backward low")]
 
 
@@ -272,26 +282,33 @@ def test_no_backward_work_is_done_that_no_method_needs():
     assert passes(["eigencam"], targets=2) == [1, 1, 0, 0]
 
 
-def test_a_slow_image_pulses_after_every_chunk_and_stops_when_cancelled():
-    pulses = []
+def test_a_slow_image_reports_after_every_chunk_and_stops_when_cancelled():
+    reported = []
 
-    def pulse(count):
-        pulses.append(count)
-        if len(pulses) == 4:
-            stage.cancel()
+    def on_passes(count):
+        reported.append(count)
+        if len(reported) == 4:
+            engine.cancel()
 
-    stage = stage_for(conv_net(), pulse, cpu_replicas=1, batch_size=5)
-    assert (stage.step(["gradcam"], []), stage.step(["rise"], []), stage.step([], ["deletion"])) == (5, 1, 1)
+    engine = engine_for(conv_net(), on_passes, cpu_replicas=1, batch_size=5)
+    assert [engine.step(Request(*names)) for names in ([["gradcam"]], [["rise"]], [[], ["deletion"]])] == [
+        5,
+        1,
+        1,
+    ]
     with pytest.raises(Cancelled):
-        explain(stage, ["rise"])
-    assert pulses == [1, 5, 5, 5]
+        explain(engine, ["rise"])
+    assert reported == [1, 5, 5, 5]
 
 
-def test_the_stage_reports_a_models_exception_in_a_line():
+def test_a_command_reports_a_models_exception_in_a_line():
     model = conv_net()
     watch(model.fc, lambda output: 1 / 0 if len(output) == 3 else None)
-    with pytest.raises(SaliencyError, match=r"^The model failed \(ZeroDivisionError: division by zero\)"):
-        explain(stage_for(model, cpu_replicas=1), ["gradcam"])
+    with (
+        pytest.raises(SaliencyError, match=r"^The model failed \(ZeroDivisionError: division by zero\)"),
+        blaming_the_model(),
+    ):
+        explain(engine_for(model, cpu_replicas=1), ["gradcam"])
 
 
 class Detach(nn.Module):
@@ -310,7 +327,7 @@ def test_unsuitable_methods_are_refused_before_any_image(caplog):
         (cut_off, {"method": "smoothgrad"}, "no gradient reaches its input"),
     ]:
         with pytest.raises(UsageError, match=reason):
-            stage_for(model, **settings)
+            engine_for(model, **settings).check(Request((settings.get("method", "gradcam"),)))
 
     got = on_cpu(cut_off).capture(inputs(2))
     assert_same(got.gradients["high"], by_hand(conv_net(), inputs(2))[3])

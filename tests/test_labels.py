@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from saliency_cli.batch.discover import Found
-from saliency_cli.batch.labels import read_labels
-from saliency_cli.batch.matching import match_rows
-from saliency_cli.classes import ClassIndex
 from saliency_cli.errors import UsageError
+from saliency_cli.inputs.classes import ClassIndex
+from saliency_cli.inputs.discover import Found
+from saliency_cli.inputs.labels import read_labels
+from saliency_cli.inputs.matching import match_rows
 from saliency_cli.settings import Settings
 
 KEYS = ["a/1.jpg", "b/café.jpg"]
@@ -53,8 +53,9 @@ def test_the_input_itself_may_be_a_class_folder():
     ],
 )
 def test_folders_that_are_not_the_models_classes(folders, classes, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(UsageError) as raised:
         from_folders([f"{folder}/1.jpg" for folder in folders], classes)
+    assert message in raised.value.message
 
 
 def test_numbered_folders_warn_only_where_imagefolder_would_differ():

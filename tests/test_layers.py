@@ -10,11 +10,13 @@ from torch.nn.utils import parametrizations, prune
 from torchvision.models import SwinTransformer, VisionTransformer
 from torchvision.models.resnet import BasicBlock, ResNet
 
+from engine_models import surveyed
 from saliency_cli.errors import SaliencyError, UsageError
-from saliency_cli.models.classifier import Head, private_copy, read_logits
+from saliency_cli.models.copies import private_copy
 from saliency_cli.models.layers import choose_layers, require_spatial, usable_layers
 from saliency_cli.models.layout import Layout
-from saliency_cli.models.survey import survey
+from saliency_cli.models.outputs import Readout
+from saliency_cli.tasks.classify import Classify
 
 SHAPE = (3, 16, 16)
 
@@ -65,14 +67,14 @@ class Tokens(nn.Module):
 def resnet():
     model = private_copy(ResNet(BasicBlock, [1, 1, 1, 2], 4))
     model.spare = nn.Linear(1, 1).requires_grad_(False)
-    return model, survey(model, (3, 64, 96))
+    return model, surveyed(model, (3, 64, 96))
 
 
 @pytest.fixture(scope="module")
 def vit():
     model = VisionTransformer(32, 8, 2, 2, 16, 32, num_classes=3)
     nn.init.normal_(model.heads.head.weight)
-    return model, survey(model, (3, 32, 32))
+    return model, surveyed(model, (3, 32, 32))
 
 
 Pair = collections.namedtuple("Pair", "aux logits")
@@ -99,23 +101,25 @@ Pair = collections.namedtuple("Pair", "aux logits")
 @pytest.mark.parametrize("rows", [1, 3])
 def test_logits_are_found_in_any_output(after, kind, final_op, rows):
     model, x = private_copy(Then(small(), after)), torch.randn(rows, *SHAPE)
-    head = survey(model, SHAPE).head
-    assert head == Head(kind, 5, final_op)
-    assert torch.equal(read_logits(model, x, head), model.inner(x))
+    task = Classify.of(model, torch.randn(2, *SHAPE), "auto")
+    assert task == Classify(Readout(5, final_op), kind)
+    assert torch.equal(task.run(model, x), model.inner(x))
 
 
 def test_a_saturated_softmax_still_has_gradients():
     model = Then(small(), lambda z: (1e6 * z).softmax(1))
-    assert survey(model, SHAPE).layers["inner.2"].has_gradient
+    assert surveyed(model, SHAPE).layers["inner.2"].has_gradient
 
 
 def test_one_logit_stands_for_two_classes():
-    head = survey(Then(small(1), torch.flatten), SHAPE).head
-    logits = head.class_logits(torch.tensor([[-10.0]]))
-    assert (head.kind, head.classes, logits.tolist()) == ("sigmoid", 2, [[10, -10]])
-    assert head.probabilities(logits)[0].tolist() == pytest.approx([0.9999546, 0.0000454], abs=1e-7)
-    with pytest.raises(UsageError, match="--head sigmoid"):
-        survey(small(1), SHAPE, "softmax")
+    task, outputs = (
+        Classify.of(Then(small(1), torch.flatten), torch.randn(2, *SHAPE), "auto"),
+        torch.tensor([[-10.0]]),
+    )
+    assert (task.head, task.classes, task.class_logits(outputs).tolist()) == ("sigmoid", 2, [[10, -10]])
+    assert task.probabilities(outputs)[0].tolist() == pytest.approx([0.9999546, 0.0000454], abs=1e-7)
+    with pytest.raises(UsageError, match="head='sigmoid'"):
+        surveyed(small(1), SHAPE, "softmax")
 
 
 @pytest.mark.parametrize(
@@ -126,7 +130,7 @@ def test_one_logit_stands_for_two_classes():
     ],
 )
 def test_doubtful_outputs_are_warned_of(after, words, caplog):
-    survey(Then(small(), after), SHAPE)
+    surveyed(Then(small(), after), SHAPE)
     assert words in caplog.text
 
 
@@ -141,7 +145,7 @@ def test_doubtful_outputs_are_warned_of(after, words, caplog):
 )
 def test_unusable_models_are_refused(model, words):
     with pytest.raises(SaliencyError, match=words):
-        survey(model, SHAPE)
+        surveyed(model, SHAPE)
 
 
 def test_a_private_copy_is_plain_and_leaves_the_original():
@@ -159,15 +163,15 @@ def test_a_private_copy_is_plain_and_leaves_the_original():
 
 def test_compile_wrappers_are_taken_off_inside_too():
     model = Then(torch.compile(small(), backend="eager"), nn.Identity())
-    assert "inner.2" in survey(model, SHAPE).layers
+    assert "inner.2" in surveyed(model, SHAPE).layers
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_callers_mode_changes_nothing(mode):
-    expected = survey(small().half(), SHAPE)
+    expected = surveyed(small().half(), SHAPE)
     torch.manual_seed(0)
     with mode():
-        got = survey(small().half(), SHAPE)
+        got = surveyed(small().half(), SHAPE)
     assert (got.layers, got.fingerprint, got.input_has_gradient) == (
         expected.layers,
         expected.fingerprint,
@@ -177,7 +181,7 @@ def test_the_callers_mode_changes_nothing(mode):
 
 
 def test_double_precision_stays():
-    assert survey(small().double(), SHAPE).example.dtype == torch.float64
+    assert surveyed(small().double(), SHAPE).example.dtype == torch.float64
 
 
 def test_resnet(resnet):
@@ -223,7 +227,7 @@ def test_vit_takes_the_last_blocks_first_norm(vit):
 )
 def test_tokens_go_back_to_their_places(prefix, suffix, read):
     model = Tokens(prefix, suffix, read)
-    found = survey(model, (3, 16, 24))
+    found = surveyed(model, (3, 16, 24))
     (layer,) = choose_layers(found, model, ["auto"])
     assert (layer.name, layer.layout) == ("norm", Layout("tokens", (4, 6), 8, prefix, suffix))
     assert found.readout_tokens == tuple(read)
@@ -234,7 +238,7 @@ def test_tokens_go_back_to_their_places(prefix, suffix, read):
 
 def test_a_cube_is_told_apart():
     """With 16 channels on a 16x16 grid, the shape says nothing."""
-    found = survey(SwinTransformer([4, 4], 16, [1, 1], [2, 2], [4, 4]), (3, 64, 64))
+    found = surveyed(SwinTransformer([4, 4], 16, [1, 1], [2, 2], [4, 4]), (3, 64, 64))
     kinds = {layer.name: layer.layout.kind for layer in usable_layers(found)}
     assert kinds.pop("features.0.0") == kinds.pop("permute") == "channels_first"
     assert set(kinds.values()) == {"channels_last"}
@@ -246,18 +250,18 @@ def test_inputs_of_other_ranks(convolution, shape):
     model = nn.Sequential(
         convolution(2, 5, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(5 * torch.Size(grid).numel(), 3)
     )
-    (layer,) = choose_layers(survey(model, shape), model, ["auto"])
+    (layer,) = choose_layers(surveyed(model, shape), model, ["auto"])
     assert (layer.name, layer.layout) == ("1", Layout("channels_first", grid, 5))
 
 
 def test_a_model_without_a_grid_has_no_cam():
     model = nn.Sequential(nn.Flatten(), nn.Linear(768, 3))
-    found = survey(model, SHAPE)
-    with pytest.raises(UsageError, match="--method saliency"):
+    found = surveyed(model, SHAPE)
+    with pytest.raises(UsageError, match="method='saliency'"):
         require_spatial(choose_layers(found, model, ["auto"]), found)
 
 
 def test_layers_above_a_detached_input_keep_their_gradient():
-    found = survey(nn.Sequential(Then(nn.Identity(), torch.detach), small()), SHAPE)
+    found = surveyed(nn.Sequential(Then(nn.Identity(), torch.detach), small()), SHAPE)
     assert not found.input_has_gradient
     assert found.layers["1.2"].has_gradient

@@ -8,12 +8,11 @@ import torch
 from torch import nn
 
 import simulated_gpus
-from method_models import assert_same, explainer, images, resnet, seeded, vit
+from method_models import QUICK, assert_same, explainer, images, resnet, seeded, vit
 from saliency_cli.catalog import METHODS
 from saliency_cli.engine.methods import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
-QUICK = {"smoothgrad.samples": 5, "integratedgradients.steps": 6, "rise.masks": 11, "occlusion.patch": 12}
 every_method = pytest.mark.parametrize("method", METHODS)
 
 

@@ -14,8 +14,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.fixture
 def passes(monkeypatch):
     """The rows of each evaluation of the whole model, other than the shared pass."""
-    rows, original = [], Probe._class_logits
-    monkeypatch.setattr(Probe, "_class_logits", lambda self, x: rows.append(len(x)) or original(self, x))
+    rows = []
+
+    def counting(original):
+        return lambda probe, inputs, *more: rows.append(len(inputs)) or original(probe, inputs, *more)
+
+    for name in ("evaluate", "input_gradients_at"):
+        monkeypatch.setattr(Probe, name, counting(getattr(Probe, name)))
     return rows
 
 

@@ -1,6 +1,7 @@
 """Each source of models, against its own library's pipeline."""
 
 import json
+import re
 import sys
 import threading
 import time
@@ -15,9 +16,9 @@ import transformers
 from PIL import Image
 
 from saliency_cli import Explainer, Settings
-from saliency_cli.classes import ClassIndex
 from saliency_cli.errors import SaliencyError, UsageError
 from saliency_cli.imaging.geometry import model_input, place
+from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.models.load import FALLBACKS, load_model, model_names
 from saliency_cli.models.sources import from_torchvision
 
@@ -102,8 +103,8 @@ def test_published_weights_are_downloaded_once_however_slowly(monkeypatch):
     monkeypatch.setattr(from_torchvision, "PATIENCE_SECONDS", 1)
     weights = torchvision.models.get_model_weights(SMALL).DEFAULT
     loaded = load(model=SMALL)
-    assert load_model(Settings(model=SMALL), loaded.weights["source"]).weights == loaded.weights
-    assert (urls, loaded.weights["source"]) == ([weights.url], "IMAGENET1K_V1")
+    assert load_model(Settings(model=SMALL), loaded.weights.source).weights == loaded.weights
+    assert (urls, loaded.weights.source) == ([weights.url], "IMAGENET1K_V1")
     assert torch.equal(loaded.module.fc.weight, state["fc.weight"])
     expected = torch.stack([weights.transforms()(photo) for photo in PHOTOS])
     torch.testing.assert_close(inputs(loaded.preprocessing), expected)
@@ -117,9 +118,9 @@ def test_fallback_warns_once_and_a_resumed_run_keeps_to_it(hangs, monkeypatch, c
         monkeypatch.setattr(from_torchvision, "PATIENCE_SECONDS", 0.05)
     loaded = load()
     over.set()
-    assert (loaded.weights["source"], loaded.weights["fallback"]) == (FALLBACKS["resnet18"], True)
+    assert (loaded.weights.source, loaded.weights.fallback) == (FALLBACKS["resnet18"], True)
     assert (loaded.preprocessing.resize, loaded.preprocessing.interpolation) == ((235,), "bicubic")
-    assert load_model(Settings(), loaded.weights["source"]).weights == loaded.weights
+    assert load_model(Settings(), loaded.weights.source).weights == loaded.weights
     assert caplog.text.count("other weights") == 1
 
 
@@ -134,7 +135,7 @@ def test_other_weights_are_never_replaced(settings, weights):
 
 def test_random_weights_follow_the_seed_alone():
     before = torch.get_rng_state()
-    digests = [load(model=SMALL, weights="random", seed=seed).weights["digest"] for seed in (1, 1, 2)]
+    digests = [load(model=SMALL, weights="random", seed=seed).weights.digest for seed in (1, 1, 2)]
     assert digests[0] == digests[1] != digests[2]
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -175,8 +176,9 @@ def test_settings_change_the_preprocessing(settings, expected):
     ],
 )
 def test_mistakes_get_a_remedy(settings, words):
-    with pytest.raises(UsageError, match=words):
+    with pytest.raises(UsageError) as raised:
         load(**{"model": SMALL, "weights": "random", **settings})
+    assert re.search(words, raised.value.message)
 
 
 def test_model_names():

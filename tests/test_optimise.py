@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune
 
-from method_models import assert_same
+from engine_models import surveyed
+from method_models import QUICK, assert_same
 from saliency_cli import Explainer
+from saliency_cli.catalog import METHODS
 from saliency_cli.models import winograd
-from saliency_cli.models.classifier import private_copy
+from saliency_cli.models.copies import private_copy
 from saliency_cli.models.folding import Dataflow
 from saliency_cli.models.layers import choose_layers
 from saliency_cli.models.optimise import optimise
-from saliency_cli.models.survey import survey
 
 
 class Block(nn.Module):
@@ -85,12 +86,11 @@ def test_values_and_gradients_stay(make, layer, norms_left, channels_last):
                 nn.init.normal_(tensor, 0, 0.1)
     model, x = private_copy(model), torch.randn(3, 3, 32, 32)
     expected, norms_before = tapped(model, layer, x), norms(model)
-    found = survey(model, (3, 32, 32))
-    faster, memory = optimise(model, found, choose_layers(found, model, [layer]))
-    assert (norms(faster), memory == torch.channels_last) == (norms_left, channels_last)
+    found = surveyed(model, (3, 32, 32))
+    faster = optimise(model, found, choose_layers(found, model, [layer]))
+    assert (norms(faster), bool(faster._forward_pre_hooks)) == (norms_left, channels_last)
     assert norms(model) == norms_before and tapped(model, layer, x)[0].equal(expected[0])
     assert not any(parameter.requires_grad for parameter in faster.parameters())
-    x = x.contiguous(memory_format=memory)
     for got, want in zip(tapped(faster, layer, x), expected, strict=True):
         assert (got - want).abs().max() < 1e-3 * want.abs().max()
 
@@ -102,8 +102,8 @@ def wide_convolutions(bias=True):
 
 
 def converted(model, size):
-    found = survey(model, (3, size, size))
-    return optimise(model, found, choose_layers(found, model, ["auto"]), with_winograd=True).module
+    found = surveyed(model, (3, size, size))
+    return optimise(model, found, choose_layers(found, model, ["auto"]), with_winograd=True)
 
 
 @pytest.mark.parametrize(("surveyed", "cells", "bias"), [(7, 16, True), (7, 16, False), (20, 36, True)])
@@ -148,12 +148,46 @@ def test_optimised_maps_equal_the_plain_models(monkeypatch, precision):
         assert_same(fast_maps[method], plain_maps[method], 1e-3 if precision == "fp32" else 0.1)
 
 
-@pytest.mark.parametrize(
-    ("layer", "method"), [("layer4", "saliency"), ("layer4", "guidedbackprop"), ("layer3,layer4", "layercam")]
-)
-def test_gradients_through_convolutions_are_the_plain_models_bit_for_bit(layer, method):
+def wide_resnet():
+    """With batch norms that matter, and convolutions wide enough for Winograd."""
     torch.manual_seed(0)
-    model, x = torchvision.models.resnet18(), torch.randn(2, 3, 64, 64)
-    explainers = (Explainer(model, layer, gpus="none", optimize=on) for on in (False, True))
-    plain_map, fast_map = (each.explain(x, method)[method] for each in explainers)
-    assert plain_map.any() and fast_map.equal(plain_map)
+    block = torchvision.models.resnet.BasicBlock
+    layers = [
+        nn.Conv2d(3, 64, 3, 2, 1),
+        nn.BatchNorm2d(64),
+        nn.ReLU(),
+        block(64, 64),
+        nn.MaxPool2d(2),
+        block(64, 64),
+    ]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 4))
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            for tensor in (module.weight, module.running_var, module.bias, module.running_mean):
+                nn.init.uniform_(tensor, 0.5, 1.5)
+    return model, "3", (32, 32)
+
+
+def hybrid_vit():
+    torch.manual_seed(0)
+    stem = [torchvision.models.vision_transformer.ConvStemConfig(8, 3, 2)] * 3
+    model = torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32, num_classes=4, conv_stem_configs=stem)
+    nn.init.normal_(model.heads.head.weight)
+    return model, "auto", (32, 32)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_in_float64_the_rewrite_changes_no_methods_map(monkeypatch, method):
+    monkeypatch.setattr(winograd, "pays_here", lambda: True)
+    model, layer, size = hybrid_vit() if method == "rollout" else wide_resnet()
+    x, forms = torch.randn(2, 3, *size).double(), []
+    model.register_forward_hook(lambda module, args, output: forms.append(module))
+    plain_map, fast_map = (
+        Explainer(model.double(), layer, gpus="none", cpu_replicas=1, optimize=on).explain(
+            x, method, options=QUICK
+        )[method]
+        for on in (False, True)
+    )
+    assert norms(forms[0]) > 0 == norms(forms[-1])
+    assert method == "rollout" or type(forms[-1][3].conv1) is winograd.WinogradConv2d
+    assert_same(fast_map, plain_map, 1e-9)

@@ -255,7 +255,7 @@ def test_running_out_of_memory_halves_a_multi_pass_methods_chunk(devices, caplog
 
 
 def test_it_fails_only_when_one_image_does_not_fit(devices):
-    with pytest.raises(SaliencyError, match=r"Out of memory with one image per replica.*--input-size"):
+    with pytest.raises(SaliencyError, match=r"Out of memory with one image per replica.*smaller model"):
         Explainer(short_of_memory(0), **devices).capture(inputs(13))
 
 
@@ -304,7 +304,7 @@ def test_a_gpu_that_is_not_there_is_an_error_and_no_fallback():
         Explainer(conv_net(), gpus=FOUR)
     assert str(raised.value) == (
         "There is no GPU 2, 3. Visible GPUs: 0 (Simulated GPU), 1 (Simulated GPU). "
-        "To use the CPU, give --gpus none."
+        "To use the CPU, give `gpus='none'`."
     )
     with simulated_gpus.simulate(0):
         assert resolve_gpus("auto") == ()

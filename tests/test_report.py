@@ -16,13 +16,13 @@ from scipy import stats
 
 from report_folders import HandMadeRun, spot
 from runs import model_flags, plant
+from saliency_cli.analysis.totals import Score, Totals
 from saliency_cli.errors import UsageError
 from saliency_cli.report import overview
 from saliency_cli.report.averages import MeanCurves, MeanMaps
 from saliency_cli.report.build import build_report
 from saliency_cli.report.spreadsheet import text_cell
 from saliency_cli.report.thumbnails import thumbnail
-from saliency_cli.report.totals import Score, Totals
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.paths import thumbnail_path
 
@@ -57,7 +57,7 @@ def test_an_image_counts_once_and_its_flags_once_a_map(run):
 @pytest.mark.parametrize("count", [2, 3, 4, 5, 6, 7, 30, 500])
 def test_intervals_are_students(run, count):
     values, record = np.random.default_rng(count).uniform(0.48, 0.52, count), run.record("a")
-    (score,) = totals_of(record | {"metrics": {"drop": value}} for value in values).ranking()
+    (score,) = totals_of(record.replace(metrics={"drop": value}) for value in values).ranking()
     expected = stats.ttest_1samp(values, 0).confidence_interval()
     assert (score.mean, score.count) == (pytest.approx(values.mean()), count)
     assert (score.low, score.high) == pytest.approx(expected, abs=1e-5)
@@ -189,7 +189,7 @@ def test_a_rebuild_leaves_nothing_of_a_photo_that_changed(run):
     new = run.record("a", 0, 1, raw=spot(0, 0), **run.photo("a", "red"))
     run.build([new])
     assert [row["method"] for row in rows_of(run)] == ["gradcam"]
-    assert (run.out / thumbnail_path(new["source_sha256"])).exists()
+    assert (run.out / thumbnail_path(new.source_sha256)).exists()
     assert before and not any(path.exists() for path in before)
 
 
@@ -203,7 +203,7 @@ def test_a_changed_source_is_never_shown_under_an_old_map(run, caplog):
 
 def test_an_interrupted_run_has_a_report(run):
     assert "No image is finished yet" in run.build().read_text()
-    whole = json.dumps(run.record("a")) + "\n"
+    whole = run.record("a").line().decode()
     (run.out / "manifest.jsonl").write_text(whole + whole.replace('"a"', '"b"')[:-40])
     build_report(run.folder)
     assert [row["image"] for row in rows_of(run)] == ["a"]
@@ -212,8 +212,15 @@ def test_an_interrupted_run_has_a_report(run):
 def test_a_wrong_folder_or_an_edited_manifest_is_a_usage_error(run):
     with pytest.raises(UsageError, match=r"no run\.json"):
         build_report(OutputFolder(run.inputs))
-    with pytest.raises(UsageError, match="lacks a field"):
-        run.build([run.record("a", prediction=None)])
+    (run.out / "manifest.jsonl").write_text(json.dumps(run.record("a").model_dump() | {"prediction": None}))
+    with pytest.raises(UsageError, match="the line of a lacks a field or has a wrong one: prediction"):
+        build_report(run.folder)
+
+
+def test_a_fault_of_our_own_is_not_blamed_on_the_manifest(run, monkeypatch):
+    monkeypatch.setattr(MeanMaps, "add", lambda *_: {}["ours"])
+    with pytest.raises(KeyError, match="ours"):
+        run.build([run.record("a")])
 
 
 def test_a_thumbnail_is_small_and_carries_no_metadata():

@@ -1,4 +1,4 @@
-"""The same command again does only what is owed, and no fault loses work."""
+"""The same command again does only what is missing, and no fault loses work."""
 
 import errno
 import json
@@ -193,6 +193,13 @@ def test_a_torn_last_line_is_redone(again, out):
     manifest.write_bytes(manifest.read_bytes()[:-40])
     assert again() == {"gradcam/overlay/red/000.png.png"}
     assert len(lines(out)) == 3
+
+
+def test_a_record_with_a_wrong_field_is_made_again(again, out):
+    manifest = out / "manifest.jsonl"
+    manifest.write_text(manifest.read_text().replace('"prediction"', '"predicted"', 1))
+    assert again("--report") >= {"gradcam/overlay/blue/002.png.png"}
+    assert len(lines(out)) == 4
 
 
 def test_a_dry_run_counts_and_writes_nothing(again, saliency, tmp_path):

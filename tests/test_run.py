@@ -15,11 +15,47 @@ from safetensors.numpy import load_file as load_arrays
 from safetensors.torch import load_file
 from torchvision import models, transforms
 
-from runs import lines, model_flags, plant, plant_many, records, results
-from saliency_cli import Settings, run
+from runs import MODELS, lines, model_flags, plant, plant_many, records, results
+from saliency_cli import Settings, run, stats
+from saliency_cli.batch import stats as stats_module
+from saliency_cli.batch.progress import Progress
+from saliency_cli.engine import engine
 
 SAMPLES = Path(__file__).parents[1] / "sample_images"
 HUB = "timm/resnet18.a1_in1k"
+
+
+def pretrained_and_its_transform():
+    model = models.resnet18().eval()
+    model.load_state_dict(load_file(hf_hub_download(HUB, "model.safetensors")))
+    steps = [
+        transforms.Resize(235, transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(224),
+        transforms.ToTensor(),
+        transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ]
+    return model, transforms.Compose(steps)
+
+
+def test_the_default_command_on_the_rewritten_model_equals_captum(saliency, tmp_path, monkeypatch):
+    rewritten, optimise = [], engine.optimise
+    monkeypatch.setattr(
+        engine, "optimise", lambda *given: rewritten.append(optimise(*given)) or rewritten[-1]
+    )
+    assert saliency("run", "--weights", f"hf:{HUB}", "--save", "raw", "-o", tmp_path).code == 0
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in rewritten[0].modules())
+    model, prepare = pretrained_and_its_transform()
+    for photo in SAMPLES.glob("*.jpg"):
+        x = prepare(Image.open(photo))[None]
+        cam = (
+            LayerGradCam(model, model.layer4)
+            .attribute(x, model(x).argmax(), relu_attributions=True)[0, 0]
+            .detach()
+        )
+        assert cam.max() > 0
+        np.testing.assert_allclose(
+            np.load(tmp_path / f"gradcam/raw/{photo.name}.npy"), cam, atol=1e-4 * cam.max()
+        )
 
 
 @pytest.mark.parametrize("layer", ["layer4", "layer3"])
@@ -31,20 +67,12 @@ def test_saved_maps_equal_captums_on_pretrained_resnet18(tmp_path, layer):
         save="raw,tensors",
         output=tmp_path,
         gpus="none",
+        optimize=False,  # input gradients differ between any two roundings; test_optimise.py has the rewrite
     )
     summary = run(settings)
     assert (summary.images, summary.done, summary.used_samples, summary.exit_code) == (6, 6, True, 0)
 
-    model = models.resnet18().eval()
-    model.load_state_dict(load_file(hf_hub_download(HUB, "model.safetensors")))
-    prepare = transforms.Compose(
-        [
-            transforms.Resize(235, transforms.InterpolationMode.BICUBIC),
-            transforms.CenterCrop(224),
-            transforms.ToTensor(),
-            transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-        ]
-    )
+    model, prepare = pretrained_and_its_transform()
     for name in ("cat.jpg", "coffee.jpg"):
         x = prepare(Image.open(SAMPLES / name))[None].requires_grad_()
         logits = model(x).detach()[0]
@@ -235,6 +263,33 @@ def test_stats_match_the_planted_colour(saliency, tmp_path):
     np.testing.assert_allclose(table["mean_gradient"], [20 / 256, 0, 0], atol=1e-6)
     assert table["taylor_rank"][0] == 3
     assert Image.open(tmp_path / "out/channels.png").width > 400
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_interrupted_stats_resume_unless_an_image_has_changed(tmp_path, monkeypatch, changed):
+    class Interrupting(Progress):
+        left = 5
+
+        def finished(self, images):
+            self.left -= images
+            if not self.left:
+                raise KeyboardInterrupt
+
+    def gather(output, *progress):
+        model = {"model": f"py:{MODELS}:Colours", "input_size": 64, "gpus": "none"}
+        return stats(Settings(inputs=tmp_path / "in", output=tmp_path / output, **model), *progress)
+
+    monkeypatch.setattr(stats_module, "SNAPSHOT_SECONDS", 0)
+    (plant_many(tmp_path / "in", 8) / "bad.png").touch()
+    with pytest.raises(KeyboardInterrupt):
+        gather("out", Interrupting())
+    if changed:
+        plant(tmp_path / "in/blue/002.png", "red")
+    summary = gather("out")
+    assert (summary.already_done, summary.done, summary.failed) == ((0, 8, 1) if changed else (4, 4, 1))
+    gather("unbroken")
+    assert (tmp_path / "out/channels.csv").read_text() == (tmp_path / "unbroken/channels.csv").read_text()
+    assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(tmp_path / "unbroken"))
 
 
 def test_rows_of_unselected_images_are_neither_strays_nor_given_to_a_namesake(saliency, tmp_path):

@@ -13,12 +13,13 @@ from saliency_cli.errors import SaliencyError, UsageError
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
 from saliency_cli.store.paths import result_path
+from saliency_cli.store.record import Failure
 from saliency_cli.store.runfile import RunFile
 
 
 def record(image="a.jpg", method="gradcam", **more):
     identity = {"schema": 1, "image": image, "source": "/in", "method": method, "target": "top1"}
-    return identity | {"status": "ok"} | more
+    return json.loads(Failure(**identity | more, error={"code": "empty", "message": ""}).line())
 
 
 RECORDS = st.builds(
@@ -29,7 +30,7 @@ RECORDS = st.builds(
 )
 
 
-@given(st.lists(RECORDS, max_size=8), st.integers(0, 300), RECORDS)
+@given(st.lists(RECORDS, max_size=8), st.integers(0, 1200), RECORDS)
 def test_the_last_whole_line_wins_wherever_the_file_was_cut(written, cut, later):
     lines = [json.dumps(item).encode() for item in written]
     data = b"".join(line + b"\n" for line in lines)
@@ -42,8 +43,8 @@ def test_the_last_whole_line_wins_wherever_the_file_was_cut(written, cut, later)
         Path(root, "manifest.jsonl").write_bytes(data)
         with Manifest(OutputFolder(Path(root))) as manifest:
             list(manifest)
-            manifest.append([later])
-            assert {(item["image"], item["method"]): item for item in manifest} == expected
+            manifest.append([Failure(**later)])
+            assert {(item.image, item.method): item.model_dump() for item in manifest} == expected
         assert list(map(json.loads, Path(root, "manifest.jsonl").read_bytes().splitlines())) == [
             *whole,
             later,
@@ -54,7 +55,7 @@ def test_damaged_lines_are_skipped_with_a_warning(tmp_path, caplog):
     good = json.dumps(record()).encode()
     (tmp_path / "manifest.jsonl").write_bytes(b"\0\0\xff\n[1]\n{}\n\n" + good + b"\r\n")
     with Manifest(OutputFolder(tmp_path)) as manifest:
-        assert list(manifest) == [record()]
+        assert list(manifest) == [Failure(**record())]
     assert "3 damaged lines" in caplog.text
 
 

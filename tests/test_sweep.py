@@ -6,13 +6,14 @@ import pytest
 import torch
 import torchvision
 
+from engine_models import surveyed
 from saliency_cli import Settings
 from saliency_cli.errors import UsageError
-from saliency_cli.models.classifier import private_copy
+from saliency_cli.models.copies import private_copy
 from saliency_cli.models.layers import choose_layers, require_spatial, usable_layers
 from saliency_cli.models.layout import Layout
 from saliency_cli.models.load import load_model, model_names
-from saliency_cli.models.survey import layer_tensor, survey
+from saliency_cli.models.survey import layer_tensor
 
 TIMM = """
     beit_base_patch16_224 cait_xxs24_224 coat_lite_tiny coatnet_nano_rw_224 convit_tiny convmixer_768_32
@@ -42,7 +43,7 @@ def check(model, size=None):
     loaded = load_model(Settings(model=model, weights="random", input_size=size))
     module, shape = private_copy(loaded.module), loaded.preprocessing.shape
     del loaded
-    found = survey(module, shape)
+    found = surveyed(module, shape)
     (layer,) = choose_layers(found, module, ["auto"])
     require_spatial([layer], found)
     assert not layer.incidental
@@ -88,7 +89,7 @@ def test_representative_architectures(model, size, name, grid, channels):
 
 def test_hieras_shuffled_tokens_are_refused():
     model = load_model(Settings(model="timm:hiera_tiny_224", weights="random")).module
-    found = survey(model, (3, 224, 224))
+    found = surveyed(model, (3, 224, 224))
     assert {layer.layout.grid for layer in usable_layers(found) if layer.layout.kind == "tokens"} == {(7, 7)}
     with pytest.raises(UsageError, match="no spatial layout"):
         require_spatial(choose_layers(found, model, ["blocks.4"]), found)

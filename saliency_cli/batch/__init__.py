@@ -1,1 +1,1 @@
-"""A run over many images: discover, plan, then load, explain and save."""
+"""A run over many images. `session` drives it, for both `run` and `stats`."""

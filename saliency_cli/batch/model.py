@@ -1,76 +1,94 @@
-"""Opening the model, and its card: the plain data that identifies it in run.json."""
+"""From the settings to an engine, and the card that identifies its model in run.json."""
 
-import dataclasses
-import logging
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator
 
-from saliency_cli.batch.progress import Progress
-from saliency_cli.engine.stage import ExplainStage, resolve_gpus, visible_gpus
+from saliency_cli.engine.devices import resolve_gpus, visible_gpus
+from saliency_cli.engine.engine import Engine
+from saliency_cli.engine.request import Request
+from saliency_cli.errors import SaliencyError, gist, warn
+from saliency_cli.models.copies import private_copy
 from saliency_cli.models.layers import usable_layers
 from saliency_cli.models.load import LoadedModel, load_model
 from saliency_cli.settings import Settings
-from saliency_cli.store.runfile import Card, RunFile
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Model:
-    loaded: LoadedModel
-    stage: ExplainStage
-    card: Card
+from saliency_cli.store.card import CardLayer, ModelCard
+from saliency_cli.store.runfile import RunFile
 
 
-def open_model(settings: Settings, progress: Progress, recorded: RunFile | None = None) -> Model:
-    """Load the model and check that it suits the settings. On a cluster, this copy is only inspected."""
-    here = settings.model_copy(update={"gpus": "none"}) if settings.ray else settings
-    resolve_gpus(here.gpus)  # before a download that could take minutes
-    progress.loading(settings.model)
-    kept = _weights_to_keep(settings, recorded)
-    loaded = load_model(settings, kept["source"] if kept else None)
-    if kept and kept["fallback"]:
-        log.warning("Keeping to this folder's weights, %s. They are not torchvision's own.", kept["source"])
-    stage = ExplainStage(loaded, here, progress.evaluated)
-    return Model(loaded, stage, _card(settings, loaded, stage))
+@contextlib.contextmanager
+def blaming_the_model() -> Iterator[None]:
+    """For a command, an exception from inside the model is a line and not a traceback."""
+    try:
+        yield
+    except SaliencyError:
+        raise
+    except Exception as error:
+        raise SaliencyError(f"The model failed ({gist(error)}). Add -v for the traceback.") from error
 
 
-def inspect_model(settings: Settings) -> Card:
-    """The card, with the layers that could be chosen instead and the visible GPUs."""
-    methods = () if settings.layer == ("auto",) else ("gradcam",)  # a named layer must suit a CAM
-    model = open_model(settings.model_copy(update={"method": methods, "metric": (), "ray": None}), Progress())
-    usable = {
-        layer.name: layer.layout.describe() for layer in usable_layers(model.stage.survey) if layer.layout
-    }
-    return model.card | {"usable_layers": usable, "gpus": visible_gpus()}
+def load(settings: Settings, recorded: RunFile | None = None) -> LoadedModel:
+    """`--weights auto` means what it meant when the folder was begun, whatever can be downloaded today."""
+    resolve_gpus(settings.gpus)  # before a download that could take minutes
+    same = recorded and (recorded.settings.get("model"), recorded.settings.get("weights")) == (
+        settings.model,
+        "auto",
+    )
+    if not (recorded and same) or settings.overwrite or settings.weights != "auto":
+        return load_model(settings)
+    kept = recorded.card.weights
+    loaded = load_model(settings, kept.source)
+    if kept.fallback:
+        warn(f"Keeping to this folder's weights, {kept.source}. They are not torchvision's own.")
+    return loaded
 
 
-def _weights_to_keep(settings: Settings, recorded: RunFile | None) -> dict | None:
-    """`auto` means what it meant when the folder was begun, whatever can be downloaded today."""
-    if recorded is None or settings.overwrite or settings.weights != "auto":
-        return None
-    same = all(recorded.settings.get(name) == getattr(settings, name) for name in ("model", "weights"))
-    return recorded.card["weights"] if same else None
+def engine_for(
+    loaded: LoadedModel,
+    settings: Settings,
+    request: Request,
+    on_passes: Callable[[int], None] = lambda _: None,
+) -> Engine:
+    """Refuses a request that does not suit the model, before any image is read."""
+    how = loaded.preprocessing
+    with blaming_the_model():
+        model = private_copy(loaded.module, share_weights=True)
+        engine = Engine(model, how.shape, settings.replace(head=loaded.head), (how.mean, how.std), on_passes)
+        engine.check(request)
+    return engine
 
 
-def _card(settings: Settings, loaded: LoadedModel, stage: ExplainStage) -> Card:
-    head, names = stage.head, list(loaded.class_names)
-    return {
-        "name": settings.model,
-        "weights": loaded.weights,
-        "preprocessing": dataclasses.asdict(loaded.preprocessing),
-        "preprocessing_text": str(loaded.preprocessing),
-        "head": head.kind,
-        "outputs": head.outputs,
-        "layers": [
-            {
-                "name": layer.name,
-                "grid": layer.layout and list(layer.layout.grid),
-                "channels": layer.layout and layer.layout.channels,
-            }
-            for layer in stage.layers
+def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
+    task, names = engine.task, loaded.class_names
+    return ModelCard(
+        name=name,
+        weights=loaded.weights,
+        preprocessing=loaded.preprocessing,
+        preprocessing_text=str(loaded.preprocessing),
+        head=task.head,
+        outputs=task.outputs,
+        layers=[
+            CardLayer(name=layer.name, grid=list(layer.layout.grid), channels=layer.layout.channels)
+            if layer.layout
+            else CardLayer(name=layer.name, grid=None, channels=None)
+            for layer in engine.layers
         ],
-        "fingerprint": stage.survey.fingerprint,
-        "notes": loaded.notes,
-        "libraries": loaded.libraries,
-        "classes": names if len(names) == head.classes else [f"class {i}" for i in range(head.classes)],
-    }
+        fingerprint=engine.survey.fingerprint,
+        notes=loaded.notes,
+        libraries=loaded.libraries,
+        classes=names if len(names) == task.classes else [f"class {index}" for index in range(task.classes)],
+    )
+
+
+class Inspection(ModelCard):
+    usable_layers: dict[str, str]  # those that --layer could name instead, with their layouts
+    gpus: list[str]
+
+
+def inspect_model(settings: Settings) -> Inspection:
+    loaded = load(settings)
+    methods = () if settings.layer == ("auto",) else ("gradcam",)  # a named layer must suit a CAM
+    engine = engine_for(loaded, settings, Request(methods))
+    usable = {layer.name: layer.layout.describe() for layer in usable_layers(engine.survey) if layer.layout}
+    return Inspection(
+        **dict(card_of(settings.model, loaded, engine)), usable_layers=usable, gpus=visible_gpus()
+    )

@@ -4,7 +4,8 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from saliency_cli.store.runfile import Card
+from saliency_cli.errors import with_flags
+from saliency_cli.store.card import ModelCard
 
 
 class Progress:
@@ -12,7 +13,7 @@ class Progress:
 
     def loading(self, model: str) -> None: ...
 
-    def started(self, card: Card, devices: str, images: int) -> None: ...
+    def started(self, card: ModelCard, devices: str, images: int) -> None: ...
 
     def evaluated(self, passes: int) -> None: ...
 
@@ -28,7 +29,7 @@ def collected_warnings() -> Iterator[list[str]]:
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if (message := record.getMessage()) not in messages:
+            if (message := with_flags(record)) not in messages:
                 messages.append(message)
             if unheard and logging.lastResort:  # having a handler must not silence Python's default one
                 logging.lastResort.handle(record)

@@ -2,80 +2,66 @@
 
 import csv
 import io
-import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
-import numpy as np
-
-from saliency_cli.batch.discover import discover
-from saliency_cli.batch.job import Recipe, Task
-from saliency_cli.batch.labels import read_labels
-from saliency_cli.batch.load import Failed, Loaded
-from saliency_cli.batch.model import open_model
-from saliency_cli.batch.pipeline import loaded_batches, threads, worker_count
-from saliency_cli.batch.progress import Progress, collected_warnings
+from saliency_cli.analysis.channels import Table
+from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.progress import Progress
+from saliency_cli.batch.resume.snapshot import Snapshot
+from saliency_cli.batch.session import open_session
 from saliency_cli.batch.summary import Summary
-from saliency_cli.classes import ClassIndex
+from saliency_cli.engine.request import Request
 from saliency_cli.errors import SaliencyError, UsageError
 from saliency_cli.imaging.figures import channel_plot
 from saliency_cli.report.spreadsheet import text_cell
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths
-from saliency_cli.store.folder import OutputFolder
+from saliency_cli.targets import Contrast, keyword_target
 
-log = logging.getLogger(__name__)
+SNAPSHOT_SECONDS = 30.0
+_REQUEST = Request(collectors=("statistics",))
 
 
 def stats(settings: Settings, progress: Progress | None = None) -> Summary:
     """Write channels.csv and channels.png. Gradients are those of the one target."""
-    if len(settings.target) > 1 or settings.target == ("contrast",):
+    if len(settings.target) > 1 or keyword_target(settings.target[0]) == Contrast():
         raise UsageError(
             "Statistics take the gradient of one class. Give one --target: topK, a class or truth."
         )
-    start, progress = time.monotonic(), progress or Progress()
-    folder = OutputFolder(settings.output)
-    found = discover(settings)
-    with collected_warnings() as warnings, folder.locked(), threads(worker_count(settings)) as pool:
-        # A config file may be shared with `run`; what it says of maps and clusters does not apply here.
-        settings = settings.model_copy(update={"method": (), "metric": (), "views": 1, "ray": None})
-        model = open_model(settings, progress)
-        recipe = Recipe.of(settings, model.card)
-        labels = read_labels(settings, found, ClassIndex(recipe.class_names))
-        for warning in labels.warnings:
-            log.warning("%s", warning)
-        keys = [key for key in found.keys if recipe.targets_for(labels.truth.get(key))]
-        summary = Summary(str(folder.root), len(found.keys), len(keys), warnings=warnings)
-        summary.skipped, summary.used_samples = dict(found.skipped), found.samples
-        progress.started(model.card, model.stage.devices, len(keys))
-        tasks = (Task(key, found.source(key), truth=labels.truth.get(key)) for key in keys)
-        batches = loaded_batches(tasks, recipe, pool, model.stage.step((), ()))
-        layers = model.stage.channel_stats(_arrays(batches, recipe, summary, progress))
-        folder.write(paths.CHANNELS, _table(layers))
+    # A config file may be shared with `run`, whose other keys do not apply here.
+    with open_session(settings.replace(ray=None, dry_run=False, report=False), progress) as session:
+        summary, folder, found = session.summary, session.folder, session.found
+        setup = RunSetup.of(session.settings, session.open_model(_REQUEST))
+        truth = session.read_labels(setup.card).truth
+        keys = [key for key in found.keys if setup.targets_for(truth.get(key))]
+        items = [Item(key, found.source(key), _REQUEST, truth=truth.get(key)) for key in keys]
+        snapshot, saved_at = Snapshot.resume(folder, setup, items), time.monotonic()
+        summary.owed, summary.already_done = len(items) - snapshot.images, snapshot.totals.seen
+
+        def add(outcome: Outcome) -> None:
+            nonlocal saved_at
+            snapshot.add(outcome)
+            if time.monotonic() - saved_at >= SNAPSHOT_SECONDS:
+                snapshot.save()
+                saved_at = time.monotonic()
+
+        session.process(items[snapshot.images :], setup, add)
+        summary.done = snapshot.totals.seen - summary.already_done
+        for failure in snapshot.failures:
+            summary.note_failure(*failure)
+        if not snapshot.totals.seen:
+            reasons = "".join(f" {image}: {message}" for image, _, message in snapshot.failures[:1])
+            raise SaliencyError(f"No image could be used, so there are no statistics.{reasons}")
+        layers = snapshot.totals.tables()
+        folder.write(paths.CHANNELS, _as_csv(layers))
         folder.write(paths.CHANNEL_PLOT, channel_plot(layers))
-    summary.files = [str(folder.root / name) for name in (paths.CHANNELS, paths.CHANNEL_PLOT)]
-    summary.seconds = round(time.monotonic() - start, 3)
+        snapshot.discard()
+        summary.files = [str(folder.root / name) for name in (paths.CHANNELS, paths.CHANNEL_PLOT)]
     return summary
 
 
-def _arrays(
-    batches: Iterable[list[Loaded | Failed]], recipe: Recipe, summary: Summary, progress: Progress
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for batch in batches:
-        for image in batch:
-            if isinstance(image, Failed):
-                summary.note_failure(image.task.key, image.code, image.message)
-        if images := [image for image in batch if isinstance(image, Loaded)]:
-            wanted = [recipe.targets[0].aim(image.task.truth)[0] for image in images]
-            yield np.stack([image.model_input for image in images]), np.array(wanted)
-            summary.done += len(images)
-        progress.finished(len(batch))
-    if not summary.done:
-        reasons = "".join(f" {failure['image']}: {failure['message']}" for failure in summary.failures[:1])
-        raise SaliencyError(f"No image could be used, so there are no statistics.{reasons}")
-
-
-def _table(layers: Mapping[str, Mapping[str, np.ndarray]]) -> bytes:
+def _as_csv(layers: Mapping[str, Table]) -> bytes:
     file = io.StringIO()
     writer = csv.writer(file)
     writer.writerow(["layer", "channel", *next(iter(layers.values()))])

@@ -1,30 +1,32 @@
 """What a run came to, over all its images: those done now and those done before."""
 
 import dataclasses
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from saliency_cli.report.totals import Score, Totals
-from saliency_cli.store.manifest import Record
-
-log = logging.getLogger(__name__)
+from saliency_cli.analysis.totals import Score, Totals
+from saliency_cli.errors import warn
+from saliency_cli.inputs.labels import Labels
+from saliency_cli.store.card import ModelCard
+from saliency_cli.store.record import Record, split
 
 FEW = 12  # predictions are listed up to this many images, and so many failures
 SOME_FAILED = 3
 _DOUBTS = {
     "blank": "blank: nothing speaks for that class at this layer, as is common for a class not predicted",
     "class_insensitive": "nearly the same for different classes: they show what stands out, not why",
-    "unconverged": "more than 5% off in completeness: raise --option integratedgradients.steps",
+    "unconverged": "more than 5% off in completeness: try `--option integratedgradients.steps=200`",
 }
 
 
 @dataclass
 class Summary:
+    """Its fields are the keys that --json prints."""
+
     output: str
     images: int = 0
-    owed: int = 0  # at the start
+    owed: int = 0  # images with work pending at the start
     done: int = 0  # in this run
     already_done: int = 0
     failed: int = 0
@@ -52,6 +54,13 @@ class Summary:
         ranking = [score._asdict() for score in self.ranking]
         return dataclasses.asdict(self) | {"ranking": ranking, "exit_code": self.exit_code}
 
+    def note_plan(self, card: ModelCard, labels: Labels, with_targets: int, pending: int) -> None:
+        self.owed, self.already_done = pending, with_targets - pending
+        if with_targets < self.images:
+            self.skipped["without a true class"] = self.images - with_targets
+        self.unlabelled, self.unmatched_rows = labels.unlabelled, labels.unmatched_rows
+        self.model = card.model_dump(include={"name", "weights", "preprocessing_text", "head", "layers"})
+
     def note_failure(self, image: str, code: str, message: str) -> None:
         self.failed += 1
         if len(self.failures) < FEW:
@@ -61,19 +70,19 @@ class Summary:
         totals = Totals(class_count)
         for records in filter(None, images):
             totals.add(records)
-            image = records[0]["image"]
-            if errors := [record["error"] for record in records if record["error"]]:
-                self.note_failure(image, **errors[0])
+            results, failures = split(records)
+            if failures:
+                self.note_failure(failures[0].image, failures[0].error.code, failures[0].error.message)
             elif self.images <= FEW:
+                first = results[0].model_dump()
                 self.predictions.append(
-                    {"image": image, **records[0]["prediction"], "truth": records[0]["truth"]}
+                    {"image": first["image"], **first["prediction"], "truth": first["truth"]}
                 )
         self.done = self.owed - self.failed
         self.labelled, self.accuracy, self.ranking = totals.labelled, totals.accuracy, totals.ranking()
         self.flags = dict(totals.flags)
         if totals.near_chance:
-            log.warning("%s", totals.near_chance)
+            warn(totals.near_chance)
         for flag, doubt in _DOUBTS.items():
-            expected = totals.flags["no_contrast"] if flag == "blank" else 0
-            if (count := totals.flags[flag] - expected) > 0:
-                log.warning("%s %s.", "1 map is" if count == 1 else f"{count:,} maps are", doubt)
+            if count := totals.unexpected_flags[flag]:
+                warn(f"1 map is {doubt}." if count == 1 else f"{count:,} maps are {doubt}.")

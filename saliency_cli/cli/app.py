@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,7 +12,7 @@ from saliency_cli import __version__, catalog
 from saliency_cli.cli import describe
 from saliency_cli.cli.console import err, out, plain, print_table
 from saliency_cli.cli.flags import in_groups, takes_settings
-from saliency_cli.cli.process import libraries_hushed, tuned_for_torch, well_behaved
+from saliency_cli.cli.process import as_a_command, quiet_libraries, tuned_for_torch
 from saliency_cli.errors import UsageError, nearest
 from saliency_cli.settings import Settings
 
@@ -20,17 +20,20 @@ if TYPE_CHECKING:
     from saliency_cli.batch.progress import Progress
     from saliency_cli.batch.summary import Summary
 
+_CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, context_settings=_CONTEXT
 )
 
 
 def main() -> None:
-    with well_behaved():
-        app(prog_name="saliency")
+    with as_a_command():
+        group: Any = typer.main.get_command(app)
+        for command in (group, *group.commands.values()):
+            for parameter in command.get_params(typer.Context(command, **_CONTEXT)):
+                if getattr(parameter, "is_flag", False):
+                    parameter.metavar = ""  # Typer would print <bool>, though a switch takes no value
+        group(prog_name="saliency")
 
 
 def _print_version(asked: bool) -> None:
@@ -56,7 +59,7 @@ def _over_images(job: Callable[[Settings, "Progress"], "Summary"], settings: Set
     if not settings.inputs and not settings.quiet:
         err.print("No input was given, so the bundled sample images are used.")
     shown = contextlib.nullcontext(Progress()) if settings.quiet else ConsoleProgress()
-    with shown as progress, libraries_hushed(settings.verbose), tuned_for_torch():
+    with shown as progress, quiet_libraries(settings.verbose), tuned_for_torch():
         summary = job(settings, progress)
     print_failures(summary)
     if settings.json_summary:
@@ -97,7 +100,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's o
     output = OutputFolder(folder)
     if not output.has(paths.RUN_FILE):
         raise UsageError(f"{folder} has no {paths.RUN_FILE}. Give the output folder of `saliency run`.")
-    with output.locked(), libraries_hushed(verbose=False):
+    with output.locked(), quiet_libraries(verbose=False):
         page = build_report(output)
     out.print(plain(page))
 
@@ -106,16 +109,16 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's o
 @takes_settings([*in_groups("Model"), "gpus", "seed", "json_summary", "verbose"])
 def inspect(settings: Settings) -> None:
     """Show a model's weights, preprocessing, head and layers, and the visible GPUs."""
-    with libraries_hushed(settings.verbose):
+    with quiet_libraries(settings.verbose):
         from saliency_cli.batch.model import inspect_model
 
-        card = inspect_model(settings)
+        card = inspect_model(settings.replace(ray=None))
     if settings.json_summary:
-        typer.echo(json.dumps(card))
+        typer.echo(json.dumps(card.model_dump()))
         return
-    print_table(out, [*describe.card_rows(card), *(("GPU", gpu) for gpu in card["gpus"] or ["none visible"])])
+    print_table(out, [*describe.card_rows(card), *(("GPU", gpu) for gpu in card.gpus or ["none visible"])])
     out.print()
-    print_table(out, card["usable_layers"].items(), "Usable with --layer", "Layout")
+    print_table(out, card.usable_layers.items(), "Usable with --layer", "Layout")
 
 
 @app.command()

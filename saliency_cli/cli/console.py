@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from saliency_cli.errors import with_flags
+
 out = Console(highlight=False, soft_wrap=True)
 err = Console(highlight=False, soft_wrap=True, stderr=True)
 
@@ -39,6 +41,6 @@ def print_table(console: Console, rows: Iterable[Iterable[object]], *headings: s
 class LogToConsole(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            err.print(Text("Warning: ", "yellow") + plain(record.getMessage()))
+            err.print(Text("Warning: ", "yellow") + plain(with_flags(record)))
         else:
             err.print(plain(record.getMessage(), "dim"))

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from saliency_cli.catalog import METHODS, METRICS, Method, Metric
 from saliency_cli.cli.console import out, print_table
 from saliency_cli.errors import first_few
-from saliency_cli.store.runfile import Card
+from saliency_cli.store.card import ModelCard
 
 Row = tuple[str, str]
 
 
-def card_rows(card: Card) -> Iterator[Row]:
-    yield "Model", card["name"]
-    yield "Weights", card["weights"]["source"]
-    yield "Input", card["preprocessing_text"]
-    head = "sigmoid on one logit" if card["outputs"] == 1 else card["head"]
-    names = [name.partition(", ")[0] for name in card["classes"]]  # without their synonyms
+def card_rows(card: ModelCard) -> Iterator[Row]:
+    yield "Model", card.name
+    yield "Weights", card.weights.source
+    yield "Input", card.preprocessing_text
+    head = "sigmoid on one logit" if card.outputs == 1 else card.head
+    names = [name.partition(", ")[0] for name in card.classes]  # without their synonyms
     yield "Head", f"{head}, {len(names):,} classes: {first_few(names, 3)}"
-    for layer in card["layers"]:
-        grid = "x".join(map(str, layer["grid"] or ()))
-        yield "Layer", layer["name"] + (f" ({grid}, {layer['channels']} channels)" if grid else "")
-    for note in card["notes"]:
+    for layer in card.layers:
+        grid = "x".join(map(str, layer.grid or ()))
+        yield "Layer", layer.name + (f" ({grid}, {layer.channels} channels)" if grid else "")
+    for note in card.notes:
         yield "Note", note
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from saliency_cli.cli.config import combine
 from saliency_cli.settings import Settings, about
-from saliency_cli.settings.config import combine
 
 _CONFIG = typer.Option("--config", "-c", metavar="FILE", help="TOML with the same keys. Flags override it.")
 

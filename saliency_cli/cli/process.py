@@ -32,7 +32,7 @@ def _stop(number: int, _: FrameType | None) -> None:
 
 
 @contextlib.contextmanager
-def well_behaved() -> Iterator[None]:
+def as_a_command() -> Iterator[None]:
     """Errors become one message and an exit code."""
     before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     handler = LogToConsole()
@@ -45,8 +45,11 @@ def well_behaved() -> Iterator[None]:
     except Exception as error:
         if log.isEnabledFor(logging.DEBUG):
             err.print_exception()
-        expected = isinstance(error, SaliencyError)
-        message = str(error) if expected else f"{gist(error)}. Run again with -v to see where."
+        message = (
+            error.message
+            if isinstance(error, SaliencyError)
+            else f"{gist(error)}. Run again with -v to see where."
+        )
         err.print(plain("Error: ", "bold red") + plain(message, lines=True))
         raise SystemExit(error.exit_code if isinstance(error, SaliencyError) else 1) from None
     finally:
@@ -68,7 +71,7 @@ def tuned_for_torch() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def libraries_hushed(verbose: bool) -> Iterator[None]:
+def quiet_libraries(verbose: bool) -> Iterator[None]:
     """Keep stdout for our results, though torch's downloader and users' models print there."""
     log.setLevel(logging.DEBUG if verbose else logging.WARNING)
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():

@@ -10,7 +10,7 @@ from rich import progress as bars
 from saliency_cli.batch.progress import Progress
 from saliency_cli.cli.console import err, plain, print_table
 from saliency_cli.cli.describe import card_rows
-from saliency_cli.store.runfile import Card
+from saliency_cli.store.card import ModelCard
 
 _LOG_EVERY_SECONDS = 30
 
@@ -44,7 +44,7 @@ class ConsoleProgress(Progress):
     def loading(self, model: str) -> None:
         self._bar.update(self._task, description=f"Loading {plain(model)}")
 
-    def started(self, card: Card, devices: str, images: int) -> None:
+    def started(self, card: ModelCard, devices: str, images: int) -> None:
         print_table(err, [*card_rows(card), ("Devices", devices)])
         self._total = images
         self._start = self._logged = time.monotonic()

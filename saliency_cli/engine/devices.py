@@ -35,7 +35,7 @@ def resolve_gpus(choice: object) -> tuple[int, ...]:
     visible = ", ".join(f"{gpu} ({name})" for gpu, name in enumerate(visible_gpus()))
     build = "" if visible or torch.backends.cuda.is_built() else " (this torch was built without CUDA)"
     raise UsageError(
-        f"{problem}. Visible GPUs: {visible or 'none'}{build}. To use the CPU, give --gpus none."
+        f"{problem}. Visible GPUs: {visible or 'none'}{build}. To use the CPU, give `--gpus none`."
     )
 
 

@@ -1,26 +1,27 @@
 """The Python interface for tensors: any classifier, any rank of input, any number of devices."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from saliency_cli.engine import channel_stats
-from saliency_cli.engine.core import Engine, hashed
+from saliency_cli.analysis.channels import ChannelTotals, Table
 from saliency_cli.engine.devices import resolve_gpus
-from saliency_cli.engine.job import Batch, Normalisation, Results
-from saliency_cli.engine.network import plain_autograd, widened
-from saliency_cli.errors import UsageError, gist
-from saliency_cli.models.classifier import private_copy
+from saliency_cli.engine.engine import Engine
+from saliency_cli.engine.job import Normalisation
+from saliency_cli.engine.precision import plain_autograd, widened
+from saliency_cli.engine.request import Batch, Explanation, ImageResult, Request
+from saliency_cli.errors import UsageError, gist, warn
+from saliency_cli.models.copies import private_copy
 from saliency_cli.settings import Settings
+from saliency_cli.targets import TOP1, Class
+from saliency_cli.tasks.base import Query
 
 Targets = int | Sequence[int] | np.ndarray | Tensor | None
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,15 +75,15 @@ class Explainer:
     def capture(self, batch: Tensor, targets: Targets = None) -> Capture:
         """Logits, input gradients, and the layers' activations and gradients, from one pass."""
         inputs = _inputs(batch)
-        results = self._run(inputs, targets, tensors=True)
-        tensors = {name: tensor[:, 0] for name, tensor in results["tensors"].items()}
+        explained = [_only(result) for result in self._run(inputs, targets, Request(collectors=("tensors",)))]
+        tensors = _stacked([each.collected["tensors"] for each in explained])
         engine = self._engine_for(inputs)
         cut_off = [repr(layer.name) for layer in engine.layers if not layer.has_gradient]
         if cut_off := cut_off + ["the input"] * (not engine.survey.input_has_gradient):
-            log.warning("No gradient reaches %s, so those gradients are zeros.", " or ".join(cut_off))
+            warn(f"No gradient reaches {' or '.join(cut_off)}, so those gradients are zeros.")
         return Capture(
-            results["logits"],
-            results["classes"][:, 0],
+            tensors["logits"],
+            torch.tensor([each.subject.answer.class_index for each in explained]),
             tensors["input_gradients"],
             {layer.name: tensors[f"activations.{layer.name}"] for layer in engine.layers},
             {layer.name: tensors[f"gradients.{layer.name}"] for layer in engine.layers},
@@ -107,37 +108,33 @@ class Explainer:
         inputs = _inputs(batch)
         if keys is not None and len(keys) != len(inputs):
             raise UsageError(f"There are {len(keys)} keys for {len(inputs)} inputs. Give one each.")
-        names = (row.numpy().tobytes() for row in inputs) if keys is None else (str(k).encode() for k in keys)
-        work = {"methods": asked.method, "options": asked.option, "views": asked.views, "seed": asked.seed}
-        results = self._run(inputs, targets, hashed(names), **work)
-        return {name: maps[:, 0] for name, maps in results["maps"].items()}
+        names = (row.tobytes() for row in inputs) if keys is None else (str(key).encode() for key in keys)
+        request = Request(asked.method, options=asked.option, views=asked.views, seed=asked.seed)
+        explained = map(_only, self._run(inputs, targets, request, names))
+        return _stacked([{name: found.raw for name, found in each.maps.items()} for each in explained])
 
     def channel_stats(
         self, batches: Iterable[Tensor | Sequence[Tensor]], targets: Targets = None, decay: float = 0.9
-    ) -> dict[str, channel_stats.Table]:
+    ) -> dict[str, Table]:
         """Per-channel statistics by layer and column, over batches that are read one at a time.
 
         Batches may be (inputs, labels) pairs, as from a DataLoader: the labels are then the targets, unless
         `targets` is given. That is one index, or one for each image of all the batches.
         """
-        decay = Settings(ema_decay=decay).ema_decay
+        totals = ChannelTotals(Settings(ema_decay=decay).ema_decay)
         given = None if targets is None else _indices(targets)
+        for item in [batches] if isinstance(batches, Tensor | np.ndarray) else batches:
+            batch, labels, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+            inputs = _inputs(batch)
+            if given is not None:
+                labels = given[totals.seen : totals.seen + len(inputs)] if given.dim() else given
+            for result in self._run(inputs, labels, Request(collectors=("statistics",))):
+                totals.add(_only(result).collected["statistics"], result.is_finite)
+        if given is not None and given.dim() and len(given) != totals.seen:
+            raise UsageError(f"There are {len(given)} targets for {totals.seen} inputs. Give one each.")
+        return totals.tables()
 
-        def results() -> Iterator[Results]:
-            done = 0
-            for item in [batches] if isinstance(batches, Tensor | np.ndarray) else batches:
-                batch, labels, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-                inputs = _inputs(batch)
-                if given is not None:
-                    labels = given[done : done + len(inputs)] if given.dim() else given
-                done += len(inputs)
-                yield self._run(inputs, labels, statistics=True)
-            if given is not None and given.dim() and len(given) != done:
-                raise UsageError(f"There are {len(given)} targets for {done} inputs. Give one each.")
-
-        return channel_stats.merge(results(), decay)
-
-    def _engine_for(self, inputs: Tensor) -> Engine:
+    def _engine_for(self, inputs: np.ndarray) -> Engine:
         if self._normalisation and len(self._normalisation[0]) not in (1, inputs.shape[1]):
             raise UsageError(
                 f"The normalisation needs a mean and std for each of {inputs.shape[1]} channels."
@@ -146,12 +143,23 @@ class Explainer:
             self._engine = Engine(self._model, tuple(inputs.shape[1:]), self._settings, self._normalisation)
         return self._engine
 
-    def _run(self, inputs: Tensor, targets: Targets, keys: Tensor | None = None, **work: Any) -> Results:
-        none = torch.full((len(inputs), 1), -1)
-        wanted = none if targets is None else _per_row(_indices(targets), len(inputs))  # -1 is the top class
-        engine = self._engine_for(inputs)
-        job = engine.plan(tuple(inputs.shape[1:]), **work)
-        return engine.run(Batch(inputs, wanted, none, none[:, 0] if keys is None else keys), job)
+    def _run(
+        self, inputs: np.ndarray, targets: Targets, request: Request, keys: Iterable[bytes] = repeat(b"")
+    ) -> list[ImageResult]:
+        rows = (
+            [TOP1] * len(inputs) if targets is None else map(Class, _per_row(_indices(targets), len(inputs)))
+        )
+        queries = [Query((target,), key=key) for target, key in zip(rows, keys, strict=False)]
+        return self._engine_for(inputs).run(Batch(inputs, queries), request)
+
+
+def _only(result: ImageResult) -> Explanation:
+    [explanation] = result.explanations.values()
+    return explanation
+
+
+def _stacked(rows: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
 
 
 def _layer_names(layer: Any, model: nn.Module) -> Any:
@@ -183,14 +191,14 @@ def _tensor(value: Any, noun: str) -> Tensor:
         raise UsageError(f"Cannot read the {noun} as a tensor ({gist(error)}).") from None
 
 
-def _inputs(batch: Any) -> Tensor:
+def _inputs(batch: Any) -> np.ndarray:
     inputs = _tensor(batch, "batch")
     if inputs.dim() < 2 or not inputs.numel() or not inputs.is_floating_point():
         raise UsageError(
             "The batch must be the model's own input: floating point, (N, C, ...) and not empty. "
             f"This one is {inputs.dtype}, {tuple(inputs.shape)}."
         )
-    return widened(inputs)
+    return widened(inputs).contiguous().numpy()
 
 
 def _indices(targets: Any) -> Tensor:
@@ -203,7 +211,7 @@ def _indices(targets: Any) -> Tensor:
     return indices.long()
 
 
-def _per_row(indices: Tensor, rows: int) -> Tensor:
+def _per_row(indices: Tensor, rows: int) -> list[int]:
     if indices.dim() and len(indices) != rows:
         raise UsageError(f"There are {len(indices)} targets for {rows} inputs. Give one each.")
-    return indices.expand(rows)[:, None]
+    return indices.expand(rows).tolist()

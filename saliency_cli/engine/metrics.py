@@ -1,7 +1,11 @@
-"""How far a map can be trusted: one number per image, NaN where there is nothing to measure."""
+"""How far a map can be trusted.
+
+A metric is a function named as in the catalog. It gives a number per image, NaN if there is none to give.
+"""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,49 +14,87 @@ from saliency_cli.catalog import Kind
 from saliency_cli.engine.methods.sweeps import per_image
 from saliency_cli.engine.probe import Probe
 from saliency_cli.engine.spatial import blurred, peaks, resized, spread
-from saliency_cli.models.classifier import private_copy
+from saliency_cli.models.copies import private_copy
 
 _BORDER = 0.1  # of each side
 
 
-def measure(
-    name: str,
-    probe: Probe,
-    maps: Tensor,
-    *,
-    kind: Kind = "cam",
-    boxes: Tensor | None = None,
-    randomised: Tensor | None = None,
-    steps: int = 16,
-) -> tuple[Tensor, Tensor | None]:
-    """The metric for each image, and the curves behind deletion and insertion."""
-    full = resized(maps, probe.inputs.shape[2:])
-    mass = (full - spread(full.flatten(1).amin(1), full) if kind == "relative" else full).relu()
-    curves = None
-    match name:
-        case "deletion" | "insertion":
-            curves = per_image(probe, lambda row: _curve(probe, row, full[row], name == "insertion", steps))
-            values = (curves[:, 1:] + curves[:, :-1]).mean(1) / 2
-        case "drop":
-            values = _drop(probe, mass / peaks(mass))
-        case "pointing" | "energy" if boxes is not None:
-            values = (
-                _pointing(probe, mass, boxes) if name == "pointing" else _share(mass, boxes).nan_to_num(0)
-            )
-            values = values.masked_fill(~boxes.flatten(1).any(1), math.nan)
-        case "randomisation" if randomised is not None:
-            values = _rank_correlation(maps.flatten(1), randomised.flatten(1))
-        case "border":
-            values = 1 - _share(mass, _interior(mass.shape[1:]).to(mass))
-        case _:
-            values = maps.new_full((len(maps),), math.nan)
-    no_target = probe.score == 0  # a class contrasted with itself
-    return values.masked_fill(no_target | ~maps.flatten(1).isfinite().all(1), math.nan), curves
+@dataclass
+class Maps:
+    """One method's maps of one target, and what has been measured of them."""
+
+    raw: Tensor
+    kind: Kind
+    input_size: Sequence[int]
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    curves: dict[str, Tensor] = field(default_factory=dict)
+    of_randomised_model: Tensor | None = None
+
+    @property
+    def full(self) -> Tensor:
+        return resized(self.raw, self.input_size)
+
+    @property
+    def mass(self) -> Tensor:
+        full = self.full
+        return (full - spread(full.flatten(1).amin(1), full) if self.kind == "relative" else full).relu()
+
+
+def deletion(probe: Probe, maps: Maps, steps: int) -> Tensor:
+    maps.curves["deletion"] = curves = _curves(probe, maps.full, False, steps)
+    return torch.trapezoid(curves) / steps
+
+
+def insertion(probe: Probe, maps: Maps, steps: int) -> Tensor:
+    maps.curves["insertion"] = curves = _curves(probe, maps.full, True, steps)
+    return torch.trapezoid(curves) / steps
+
+
+def drop(probe: Probe, maps: Maps) -> Tensor:
+    masked = probe.inputs * (maps.mass / peaks(maps.mass))[:, None]
+    kept = torch.cat([probe.evaluate(part) for part in masked.split(probe.chunk)])
+    before, after = probe.objective.confidence(probe.outputs), probe.objective.confidence(kept)
+    return (1 - after / before).clamp(0, 1).masked_fill(before <= 0, math.nan)
+
+
+def pointing(probe: Probe, maps: Maps) -> Tensor:
+    mass, boxes = maps.mass, _boxes(probe)
+
+    def hit(row: int) -> Tensor:
+        shuffle = _shuffle(probe, row, mass[row])
+        top, place = mass[row].flatten()[shuffle].max(0, keepdim=True)
+        return (boxes[row].flatten()[shuffle[place]] & (top > 0))[0]  # a blank map points at nothing
+
+    return per_image(probe, hit).to(mass).masked_fill(~boxes.flatten(1).any(1), math.nan)
+
+
+def energy(probe: Probe, maps: Maps) -> Tensor:
+    boxes = _boxes(probe)
+    return _share(maps.mass, boxes).nan_to_num(0).masked_fill(~boxes.flatten(1).any(1), math.nan)
+
+
+def randomisation(probe: Probe, maps: Maps) -> Tensor:
+    assert maps.of_randomised_model is not None
+    return _rank_correlation(maps.raw.flatten(1), maps.of_randomised_model.flatten(1))
+
+
+def border(probe: Probe, maps: Maps) -> Tensor:
+    interior = torch.zeros(*maps.input_size)
+    interior[*(slice(round(side * _BORDER), side - round(side * _BORDER)) for side in maps.input_size)] = 1
+    return 1 - _share(maps.mass, interior.to(maps.raw))
+
+
+def _boxes(probe: Probe) -> Tensor:
+    return torch.zeros_like(probe.inputs[:, 0], dtype=torch.bool) if probe.boxes is None else probe.boxes
 
 
 def _shuffle(probe: Probe, row: int, values: Tensor) -> Tensor:
     """Ties are broken in this order. By position, a map's zeros would be taken from the top row down."""
     return torch.from_numpy(probe.rng(row).permutation(values.numel())).to(values.device)
+
+
+def _curves(probe: Probe, maps: Tensor, inserting: bool, steps: int) -> Tensor:
+    return per_image(probe, lambda row: _curve(probe, row, maps[row], inserting, steps))
 
 
 def _curve(probe: Probe, row: int, values: Tensor, inserting: bool, steps: int) -> Tensor:
@@ -61,43 +103,16 @@ def _curve(probe: Probe, row: int, values: Tensor, inserting: bool, steps: int) 
     ranks = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)).to(order.device))
     start, end = (blurred(image), image) if inserting else (image, torch.zeros_like(image))
     counts = (torch.arange(steps + 1) * len(order) // steps).to(order.device)
-    points = []
+    confidence, points = probe.objective.of(row).confidence, []
     for part in (counts[:-1] if inserting else counts[1:]).split(probe.chunk):
         changed = (ranks < part[:, None]).reshape(len(part), 1, *values.shape)
-        points.append(_probability(probe, row, probe.evaluate(torch.where(changed, end, start))))
-    whole = _probability(probe, row, probe.logits[row : row + 1])  # the shared pass has this end already
+        points.append(confidence(probe.evaluate(torch.where(changed, end, start))))
+    whole = confidence(probe.outputs[row : row + 1])  # the shared pass has this end already
     return torch.cat([*points, whole] if inserting else [whole, *points])
-
-
-def _probability(probe: Probe, row: int, logits: Tensor) -> Tensor:
-    return probe.aim(probe.probabilities_of(logits), row)
-
-
-def _drop(probe: Probe, masks: Tensor) -> Tensor:
-    kept = torch.cat([probe.evaluate(part) for part in (probe.inputs * masks[:, None]).split(probe.chunk)])
-    before, after = per_image(
-        probe, lambda row: _probability(probe, row, torch.stack([probe.logits[row], kept[row]]))
-    ).T
-    return (1 - after / before).clamp(0, 1).masked_fill(before <= 0, math.nan)
-
-
-def _pointing(probe: Probe, mass: Tensor, boxes: Tensor) -> Tensor:
-    def hit(row: int) -> Tensor:
-        shuffle = _shuffle(probe, row, mass[row])
-        top, place = mass[row].flatten()[shuffle].max(0, keepdim=True)
-        return (boxes[row].flatten()[shuffle[place]] & (top > 0))[0]  # a blank map points at nothing
-
-    return per_image(probe, hit).to(mass)
 
 
 def _share(mass: Tensor, region: Tensor) -> Tensor:
     return ((mass * region).flatten(1).sum(1) / mass.flatten(1).sum(1)).clamp_max(1)
-
-
-def _interior(size: Sequence[int]) -> Tensor:
-    inside = torch.zeros(*size)
-    inside[*(slice(round(side * _BORDER), side - round(side * _BORDER)) for side in size)] = 1
-    return inside
 
 
 def _centred_ranks(values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """All that a method may know of the model."""
 
+import hashlib
 import zlib
 from collections.abc import Callable, Hashable
 from typing import TypeVar
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from saliency_cli.engine import taps
 from saliency_cli.engine.job import Normalisation
-from saliency_cli.engine.shared_pass import SharedPass, aimed
+from saliency_cli.engine.precision import gradients
+from saliency_cli.engine.shared_pass import SharedPass
 from saliency_cli.errors import UsageError
 from saliency_cli.models.survey import Layer
 
@@ -20,30 +22,25 @@ Value = TypeVar("Value")
 class Probe:
     """One shard, as one method sees it for one target at one layer.
 
-    Tensors are on the replica's device, detached, and at least float32. N is the shard's images, K the
-    classes, T the targets and M any number of rows up to `chunk`.
+    Tensors are on the replica's device, detached, and at least float32. N is the shard's images, T their
+    targets, and M any number of rows up to `chunk`.
     """
 
     def __init__(self, shared: SharedPass, method: str, target: int, layer: Layer | None) -> None:
-        self._shared, self._method, self._layer = shared, method, layer
-        self._network, self._job = shared.network, shared.job
+        self._shared, self._job, self._method, self._layer = shared, shared.job, method, layer
         self.target = target
-        self.inputs = shared.batch.inputs  # (N, C, ...), normalised
-        self.logits = shared.logits  # (N, K)
-        self.classes = shared.batch.wanted[:, target]
-        self.against = shared.batch.against[:, target]  # the class that a contrast subtracts, or -1
+        self.objective = shared.objectives[target]
+        self.inputs = shared.shard.inputs  # (N, C, ...), normalised
+        self.outputs = shared.outputs
+        self.boxes = shared.shard.boxes
         self.chunk = self._job.chunk
         self.readout_tokens = self._job.readout_tokens
-        self.notes: dict[str, Tensor] = {}
+        self.notes: dict[str, Tensor] = {}  # a method's own figures per image, recorded beside the metrics
 
     @property
     def layer(self) -> Layer:
         assert self._layer is not None, "the method must declare a need of the layer"
         return self._layer
-
-    @property
-    def score(self) -> Tensor:
-        return self.score_of(self.logits)
 
     @property
     def activations(self) -> Tensor:
@@ -77,42 +74,33 @@ class Probe:
             raise UsageError("To know what black is, Explainer needs normalisation=(mean, std).")
         return normalised(torch.zeros_like(self.inputs[:1]), self._job.normalisation)[0]
 
-    def layer_gradients_of(self, scores: Callable[[Tensor], Tensor]) -> Tensor:
-        """Like `gradients`, for another function of the logits. Costs a backward pass."""
-        return self._on_grid(self._shared.layer_gradients(scores(self._shared.live_logits), self.layer.name))
+    def layer_gradients_of(self, score: Callable[[Tensor], Tensor]) -> Tensor:
+        """Like `gradients`, for another function of the outputs. Costs a backward pass."""
+        return self._on_grid(self._shared.layer_gradients(score(self._shared.live_outputs), self.layer.name))
 
-    def score_of(self, logits: Tensor) -> Tensor:
-        """Each image's target, from its own row of (N, K) values."""
-        return self._shared.scores(logits, self.target)
+    def scores(self, outputs: Tensor, row: int) -> Tensor:
+        """(T, M): all of one image's targets, scored on the outputs for M copies of it."""
+        return torch.stack([objective.of(row).score(outputs) for objective in self._shared.objectives])
 
-    def probabilities_of(self, logits: Tensor) -> Tensor:
-        return self._network.head.probabilities(logits)
-
-    def aim(self, values: Tensor, row: int) -> Tensor:
-        """One image's target, from (M, K) logits or probabilities: (M,)."""
-        return self.aim_all(values, row)[:, self.target]
-
-    def aim_all(self, values: Tensor, row: int) -> Tensor:
-        """All of one image's targets: (M, T)."""
-        batch, rows = self._shared.batch, len(values)
-        return aimed(values, batch.wanted[row].expand(rows, -1), batch.against[row].expand(rows, -1))
+    def confidences(self, outputs: Tensor, row: int) -> Tensor:
+        """Like `scores`, as probabilities."""
+        return torch.stack([objective.of(row).confidence(outputs) for objective in self._shared.objectives])
 
     def evaluate(self, inputs: Tensor) -> Tensor:
-        """The (M, K) logits of other inputs."""
+        """The outputs for M other inputs."""
         with torch.no_grad():
-            return self._class_logits(inputs)
+            return self._shared.run_model(inputs.to(self.inputs.dtype))
 
     def evaluate_edited(self, inputs: Tensor, edit: taps.Edit) -> Tensor:
-        """The logits when `edit` replaces the layer's output, which it gets in the module's own layout."""
+        """The outputs when `edit` replaces the layer's, which it gets in the module's own layout."""
         with taps.editing([self.layer], {self.layer.name: edit}):
             return self.evaluate(inputs)
 
     def input_gradients_at(self, inputs: Tensor, row: int) -> Tensor:
-        """The gradients of one image's target at M other inputs."""
-        with torch.enable_grad():
-            leaf = inputs.detach().requires_grad_()
-            scores = self.aim(self._class_logits(leaf), row)
-            return self._network.gradients(scores, [leaf], keep_graph=False)[0]
+        """The gradients of one image's score at M other inputs."""
+        leaf = inputs.detach().requires_grad_()
+        scores = self.objective.of(row).score(self._shared.run_model(leaf))
+        return gradients(scores, [leaf], self._job.precision, keep_graph=False)[0]
 
     def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """Share a result among the targets of this method and layer."""
@@ -123,22 +111,12 @@ class Probe:
 
     def rng(self, row: int) -> np.random.Generator:
         """A fresh generator that does not depend on the image's batch, place or device."""
-        return np.random.default_rng(
-            [self._job.seed, self._shared.keys[row], zlib.crc32(self._method.encode())]
-        )
+        key = int.from_bytes(hashlib.sha256(self._shared.shard.queries[row].key).digest()[:7])
+        return np.random.default_rng([self._job.request.seed, key, zlib.crc32(self._method.encode())])
 
-    def pulse(self, passes: int) -> None:
-        """Report progress. Raises when the run has been cancelled."""
-        self._job.pulse(passes)
-
-    def note(self, name: str, values: Tensor) -> None:
-        """Record a figure per image beside the metrics."""
-        self.notes[name] = values
-
-    def _class_logits(self, inputs: Tensor) -> Tensor:
-        logits = self._network.head.class_logits(self._network(inputs.to(self.inputs.dtype)))
-        self.pulse(len(logits))
-        return logits
+    def count_passes(self, passes: int) -> None:
+        """Report work that did not go through `evaluate`. Raises when the run has been cancelled."""
+        self._job.on_passes(passes)
 
     def _on_grid(self, tensor: Tensor) -> Tensor:
         assert self.layer.layout is not None, "layers without a layout are refused at the start"

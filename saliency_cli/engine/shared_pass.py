@@ -1,18 +1,18 @@
 """The forward pass that all of a shard's methods share, and its one backward pass per target."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from saliency_cli.catalog import Need
 from saliency_cli.engine import taps
-from saliency_cli.engine.job import Batch, Job
+from saliency_cli.engine.job import Job, Shard
 from saliency_cli.engine.modes import AttentionRollout, GuidedRelus
-from saliency_cli.engine.network import Network, widened
+from saliency_cli.engine.precision import autocast, gradients, widened
+from saliency_cli.tasks.base import Objective
 
 
 class Gradients(NamedTuple):
@@ -21,41 +21,46 @@ class Gradients(NamedTuple):
 
 
 class SharedPass:
-    """The weights are frozen, so the graph starts at the earliest tensor whose gradient the job needs."""
+    """The weights are frozen, so the graph starts at the earliest tensor whose gradient the job needs.
 
-    def __init__(self, network: Network, batch: Batch, job: Job) -> None:
-        self.network, self.job = network, job
-        needs = self._needs = job.needs
-        from_input = bool(needs & (Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS))
-        self._leaf = batch.inputs.detach().requires_grad_(from_input)
-        self._guide, self._rollout = GuidedRelus(), AttentionRollout(len(batch.inputs))
+    A pass over another view, or of another model, is given the `objectives` of the clean one.
+    """
+
+    def __init__(
+        self, model: nn.Module, shard: Shard, job: Job, objectives: Sequence[Objective] | None = None
+    ) -> None:
+        self.model, self.shard, self.job = model, shard, job
+        from_input = bool(job.needs & (Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS))
+        self._leaf = shard.inputs.detach().requires_grad_(from_input)
+        self._guide, self._rollout = GuidedRelus(), AttentionRollout(len(shard.inputs))
         self._tapped: dict[str, Tensor] = {}
         self._gradients: dict[int, Gradients] = {}
         self._guided: dict[int, Tensor] = {}
         self.memo: dict[Hashable, Any] = {}
 
-        tapped = job.layers if Need.ACTIVATIONS in needs else ()
+        tapped = job.layers if Need.ACTIVATIONS in job.needs else ()
         with (
             taps.editing(tapped, {layer.name: partial(self._keep, layer.name) for layer in tapped}),
-            self._guide if Need.GUIDED_GRADIENTS in needs else nullcontext(),
-            self._rollout if Need.ATTENTION in needs else nullcontext(),
+            self._guide if Need.GUIDED_GRADIENTS in job.needs else nullcontext(),
+            self._rollout if Need.ATTENTION in job.needs else nullcontext(),
         ):
-            raw = network(self._leaf, from_input or (Need.GRADIENTS in needs and job.early_layers))
-        job.pulse(len(raw))
+            self.live_outputs = self.run_model(self._leaf)
+        self.outputs = self.live_outputs.detach()
+        if objectives is None:
+            self.predictions, objectives = job.task.interpret(self.outputs, shard.queries)
+        self.objectives = objectives
 
-        self.raw_logits = raw.detach()
-        self.live_logits = network.head.class_logits(raw)
-        self.logits = self.live_logits.detach()
-        ranked = self.logits.argsort(dim=1, descending=True, stable=True)
-        by_rank = ranked.gather(1, (-batch.wanted - 1).clamp(min=0))
-        # With the classes settled, passes over other views and models explain the same ones.
-        self.batch = batch._replace(wanted=torch.where(batch.wanted < 0, by_rank, batch.wanted))
+    def run_model(self, inputs: Tensor) -> Tensor:
+        with autocast(inputs.device.type, self.job.precision):
+            outputs = self.job.task.run(self.model, inputs.clone())  # some models normalise in place
+        self.job.on_passes(len(outputs))
+        return widened(outputs)
 
     def _keep(self, name: str, output: Tensor) -> Tensor:
         # Two copies: the first is no other path's tensor, as an Identity's output would be, and the
         # second takes the later in-place operations, which would corrupt activation and gradient.
         kept = output.clone()
-        if Need.GRADIENTS in self._needs and not kept.requires_grad:
+        if Need.GRADIENTS in self.job.needs and not kept.requires_grad:
             kept.requires_grad_()
         self._tapped[name] = kept
         return kept.clone()
@@ -68,22 +73,14 @@ class SharedPass:
     @cached_property
     def attention(self) -> Tensor:
         assert self._rollout.product is not None, "the method must declare Need.ATTENTION"
-        return self._rollout.product.to(self.logits.dtype)
-
-    @cached_property
-    def keys(self) -> list[int]:
-        return self.batch.keys.tolist()
-
-    def scores(self, logits: Tensor, target: int) -> Tensor:
-        column = slice(target, target + 1)
-        return aimed(logits, self.batch.wanted[:, column], self.batch.against[:, column])[:, 0]
+        return self._rollout.product.to(self.outputs.dtype)
 
     def gradients(self, target: int) -> Gradients:
         """All that the job needs for one target, from one backward pass."""
         if target not in self._gradients:
-            layers = self._tapped if Need.GRADIENTS in self._needs else {}
-            leaves = [self._leaf] if Need.INPUT_GRADIENTS in self._needs else []
-            found = self._backward(self.scores(self.live_logits, target), [*layers.values(), *leaves])
+            layers = self._tapped if Need.GRADIENTS in self.job.needs else {}
+            leaves = [self._leaf] if Need.INPUT_GRADIENTS in self.job.needs else []
+            found = self._backward(self._score(target), [*layers.values(), *leaves])
             by_layer = dict(zip(layers, found, strict=False))
             self._gradients[target] = Gradients(by_layer, found[-1] if leaves else None)
         return self._gradients[target]
@@ -92,7 +89,7 @@ class SharedPass:
         if target not in self._guided:
             self._guide.guiding = True
             try:
-                [self._guided[target]] = self._backward(self.scores(self.live_logits, target), [self._leaf])
+                [self._guided[target]] = self._backward(self._score(target), [self._leaf])
             finally:
                 self._guide.guiding = False
         return self._guided[target]
@@ -100,11 +97,8 @@ class SharedPass:
     def layer_gradients(self, scores: Tensor, layer: str) -> Tensor:
         return self._backward(scores, [self._tapped[layer]])[0]
 
+    def _score(self, target: int) -> Tensor:
+        return self.objectives[target].score(self.live_outputs)
+
     def _backward(self, scores: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-        return self.network.gradients(scores, tensors, keep_graph=True)
-
-
-def aimed(values: Tensor, classes: Tensor, against: Tensor) -> Tensor:
-    """From (M, K) values, the (M, T) of `classes`, less those of `against` where that names a class."""
-    rival = values.gather(1, against.clamp(min=0))
-    return values.gather(1, classes) - rival.masked_fill(against < 0, 0)
+        return gradients(scores, tensors, self.job.precision, keep_graph=True)

@@ -1,6 +1,5 @@
 """Refusing, before any image is read, a method that would say nothing true about this model."""
 
-import logging
 import math
 from collections.abc import Sequence
 
@@ -10,22 +9,18 @@ from torch import nn
 from saliency_cli import catalog
 from saliency_cli.catalog import Need
 from saliency_cli.engine.modes import AttentionRollout, GuidedRelus
-from saliency_cli.errors import UsageError
+from saliency_cli.errors import UsageError, warn
 from saliency_cli.models.layers import require_spatial
 from saliency_cli.models.survey import Layer, Survey
-
-log = logging.getLogger(__name__)
-
-_OWN_INPUT_GRADIENTS = ("smoothgrad", "integratedgradients")
 
 
 def warn_if_rows_mix(model: nn.Module) -> None:
     """Everything here takes an image's logits to depend on that image alone."""
     for name, module in model.named_modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
-            log.warning(
+            warn(
                 f"The batch norm {name!r} keeps no running statistics, so each image's results depend on "
-                "the others in its batch. Use --batch-size 1."
+                "the others in its batch. Use `--batch-size 1`."
             )
             return
 
@@ -37,7 +32,7 @@ def require_suitable(method: str, model: nn.Module, survey: Survey, layers: Sequ
 
 def _objection(method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> str | None:
     needs = catalog.METHODS[method].needs
-    to_input = needs & (Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS) or method in _OWN_INPUT_GRADIENTS
+    to_input = needs & (Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS | Need.PERTURBED_GRADIENTS)
     if to_input and not survey.input_has_gradient:
         return "no gradient reaches its input (does it use no_grad or detach?). Try occlusion or rise."
     if Need.GUIDED_GRADIENTS in needs:

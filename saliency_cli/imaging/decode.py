@@ -55,7 +55,7 @@ class Decoder:
         except ImageError:
             raise
         except SaliencyError as error:
-            raise ImageError("missing_extra", str(error)) from error
+            raise ImageError("missing_extra", error.message) from error
         except Image.DecompressionBombError as error:
             raise self._too_large("The picture") from error
         except MemoryError as error:

@@ -3,6 +3,7 @@
 import base64
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -49,7 +50,9 @@ def limits(raw: np.ndarray, kind: Kind) -> tuple[float, float]:
 
 
 def _resized(raw: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    return np.asarray(Image.fromarray(raw).resize(size, Image.Resampling.BILINEAR))
+    return np.asarray(
+        Image.fromarray(raw.astype(np.float32, copy=False)).resize(size, Image.Resampling.BILINEAR)
+    )
 
 
 def _levels(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -59,7 +62,7 @@ def _levels(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return levels.clip(0, 255, out=levels).astype(np.uint8)
 
 
-def sketch(raw: np.ndarray, kind: Kind) -> dict[str, object]:
+def sketch(raw: np.ndarray, kind: Kind) -> dict[str, Any]:
     """The map in at most 14x14 bytes: enough for thumbnails and class means, whatever files were saved."""
     if max(raw.shape) > SKETCH_SIDE:
         raw = _resized(raw, (min(raw.shape[1], SKETCH_SIDE), min(raw.shape[0], SKETCH_SIDE)))

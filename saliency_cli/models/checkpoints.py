@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from saliency_cli.classes import names_from_data
 from saliency_cli.errors import SaliencyError, UsageError, gist
 from saliency_cli.imaging.geometry import Preprocessing
+from saliency_cli.inputs.classes import names_from_data
 
 State = dict[str, Tensor]
 

@@ -9,8 +9,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from saliency_cli.classes import names_from_data
 from saliency_cli.errors import SaliencyError, UsageError, gist
+from saliency_cli.inputs.classes import names_from_data
 from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
 from saliency_cli.models.preprocessing import from_timm_config
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import dropwhile
 
 from torch import nn
 
@@ -31,18 +30,12 @@ def choose_layers(survey: Survey, model: nn.Module, names: Sequence[str]) -> tup
     return tuple(dict.fromkeys(layer for layer in chosen if layer))
 
 
-def convolutions_follow(layers: Sequence[Layer], survey: Survey, model: nn.Module) -> bool:
-    names = {layer.name for layer in layers}
-    later = list(dropwhile(lambda name: name not in names, survey.layers))[1:]
-    return any(isinstance(model.get_submodule(name), nn.Conv2d) for name in later)
-
-
 def require_spatial(layers: Sequence[Layer], survey: Survey) -> None:
     """Refuses layers whose CAM would be blank or meaningless."""
     if not layers:
         raise UsageError(
             "No layer of this model has both a spatial layout and a gradient, so it has no CAM. "
-            f"Try --method {'saliency' if survey.input_has_gradient else 'occlusion'}."
+            f"Try `--method {'saliency' if survey.input_has_gradient else 'occlusion'}`."
         )
     for layer in layers:
         if layer.layout is None:

@@ -4,24 +4,23 @@ import fnmatch
 import hashlib
 import importlib.metadata
 import importlib.util
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 
-from saliency_cli.classes import read_classes
-from saliency_cli.errors import SaliencyError, UsageError, counted, gist
+from saliency_cli.errors import SaliencyError, UsageError, counted, gist, warn
 from saliency_cli.imaging.geometry import Preprocessing
+from saliency_cli.inputs.classes import read_classes
 from saliency_cli.models import fitting, hub, preprocessing
 from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
-from saliency_cli.models.classifier import find_head
+from saliency_cli.models.outputs import find_readout
 from saliency_cli.models.sources import (
-    Built,
-    Request,
+    BuildOptions,
+    SourceModel,
     from_python,
     from_timm,
     from_torchvision,
@@ -29,8 +28,7 @@ from saliency_cli.models.sources import (
 )
 from saliency_cli.models.survey import has_zero_weight
 from saliency_cli.settings import Settings
-
-log = logging.getLogger(__name__)
+from saliency_cli.store.card import Weights
 
 _SOURCES = {
     "torchvision": from_torchvision.build,
@@ -47,7 +45,7 @@ class LoadedModel:
     preprocessing: Preprocessing
     class_names: list[str]  # empty if unknown
     head: Literal["auto", "softmax", "sigmoid"]
-    weights: dict[str, Any]  # source (which load_model takes back), fallback, digest, file_sha256
+    weights: Weights
     notes: list[str]  # what was inferred or assumed
     libraries: dict[str, str]
     import_paths: list[str]  # what another process needs on sys.path to unpickle the module
@@ -80,10 +78,10 @@ def load_model(settings: Settings, weights: str | None = None) -> LoadedModel:
         except UsageError:
             raise
         except SaliencyError as second:
-            raise SaliencyError(f"{error}\nThe fallback failed too. {second}") from second
-        log.warning(
+            raise SaliencyError(f"{error.message}\nThe fallback failed too. {second.message}") from second
+        warn(
             f"torchvision's {settings.model} weights are not cached and cannot be downloaded, so other "
-            f"weights are used: {fallback}. To choose them without this warning, add --weights {fallback}"
+            f"weights are used: {fallback}. To choose them without this warning, add `--weights {fallback}`"
         )
         return loaded
 
@@ -96,7 +94,7 @@ def _load(settings: Settings, weights: str, is_fallback: bool) -> LoadedModel:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(settings.seed)
         try:
-            built = _SOURCES[source](name, Request(settings, published, checkpoint))
+            built = _SOURCES[source](name, BuildOptions(settings, published, checkpoint))
         except SaliencyError:
             raise
         except Exception as error:
@@ -116,12 +114,12 @@ def _load(settings: Settings, weights: str, is_fallback: bool) -> LoadedModel:
         preprocessing=how,
         class_names=class_names,
         head=built.head if settings.head == "auto" else settings.head,
-        weights={
-            "source": built.published if published else weights,
-            "fallback": is_fallback,
-            "digest": _digest(built.module),
-            "file_sha256": checkpoint.sha256 if checkpoint else None,
-        },
+        weights=Weights(
+            source=built.published if published else weights,
+            fallback=is_fallback,
+            digest=_digest(built.module),
+            file_sha256=checkpoint.sha256 if checkpoint else None,
+        ),
         notes=built.notes,
         libraries={
             each: importlib.metadata.version(each) for each in ("torch", "torchvision", *built.libraries)
@@ -135,11 +133,11 @@ def _split(model: str) -> tuple[str, str]:
     if colon and source in _SOURCES:
         return source, name
     if ".py:" in model or model.endswith(".py"):
-        raise UsageError(f"For a model in your own code, write --model py:{source}:{name or 'FACTORY'}")
+        raise UsageError(f"For a model in your own code, write `--model py:{source}:{name or 'FACTORY'}`")
     if os.path.isfile(model) or Path(model).suffix in (".pt", ".pth", ".ckpt", ".safetensors"):
-        raise UsageError(f"--model names the architecture. Try: --model resnet18 --weights {model}")
+        raise UsageError(f"--model names the architecture. Try `--model resnet18` with `--weights {model}`")
     if "/" in model and not colon:
-        raise UsageError(f"For a Hugging Face model or folder, write --model hf:{model}")
+        raise UsageError(f"For a Hugging Face model or folder, write `--model hf:{model}`")
     return "torchvision", model
 
 
@@ -161,11 +159,13 @@ def _draw_zero_heads(model: nn.Module) -> None:
             layer.reset_parameters()
 
 
-def _apply(checkpoint: Checkpoint, built: Built, source: str) -> None:
+def _apply(checkpoint: Checkpoint, built: SourceModel, source: str) -> None:
     remedy = {
         "py": "Make the factory build the architecture that was trained.",
-        "hf": "For a folder from save_pretrained use --model hf:FOLDER; otherwise py:FILE.py:FACTORY.",
-    }.get(source, "Check --model. If the architecture was changed, build it with --model py:FILE.py:FACTORY.")
+        "hf": "For a folder from save_pretrained use `--model hf:FOLDER`; otherwise py:FILE.py:FACTORY.",
+    }.get(
+        source, "Check --model. If the architecture was changed, build it with `--model py:FILE.py:FACTORY`."
+    )
     built.notes += fitting.load_into(built.module, checkpoint, remedy)
     built.preprocessing_is_a_guess = checkpoint.preprocessing is None
     if checkpoint.preprocessing:
@@ -174,7 +174,7 @@ def _apply(checkpoint: Checkpoint, built: Built, source: str) -> None:
         built.preprocessing = preprocessing.CIFAR
 
 
-def _preprocessing(built: Built, settings: Settings) -> Preprocessing:
+def _preprocessing(built: SourceModel, settings: Settings) -> Preprocessing:
     stem = fitting.first_convolution(built.module)
     grey = stem is not None and stem.in_channels == 1
     how = preprocessing.greyed(built.preprocessing) if grey else built.preprocessing
@@ -189,14 +189,14 @@ def _preprocessing(built: Built, settings: Settings) -> Preprocessing:
 
 
 def _checked_names(
-    built: Built, how: Preprocessing, given: list[str], checkpoint: Checkpoint | None
+    built: SourceModel, how: Preprocessing, given: list[str], checkpoint: Checkpoint | None
 ) -> list[str]:
     """The user's names, else the checkpoint's or the architecture's if there is one for each class."""
     dtype = next((parameter.dtype for parameter in built.module.parameters()), torch.float32)
-    head, _ = find_head(built.module, torch.zeros(2, *how.shape, dtype=dtype), warn=False)
+    outputs = find_readout(built.module, torch.zeros(2, *how.shape, dtype=dtype), quiet=True).width
     saved = checkpoint.class_names if checkpoint else []
     for names in [given] if given else [saved, built.class_names]:
-        if len(names) not in (head.outputs, head.classes):
+        if len(names) not in (outputs, max(2, outputs)):
             continue
         if names is saved:
             built.notes.append("The class names are the checkpoint's.")
@@ -206,7 +206,7 @@ def _checked_names(
             )
         return [f"not {names[0]}", *names] if len(names) == 1 else names
     if given:
-        has = "one logit, for 2 classes" if head.outputs == 1 else f"{head.outputs:,} outputs"
+        has = "one logit, for 2 classes" if outputs == 1 else f"{outputs:,} outputs"
         raise UsageError(
             f"--classes gives {counted(len(given), 'name')}, but the model has {has}. "
             "Give one name per class, in training order, and check --weights."

@@ -10,17 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from saliency_cli.models import folding, winograd
-from saliency_cli.models.classifier import read_logits, twin
+from saliency_cli.models.copies import weight_sharing_copy
 from saliency_cli.models.survey import Layer, Survey, layer_tensor
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4  # of a tensor's largest value
-
-
-class Optimised(NamedTuple):
-    module: nn.Module
-    memory: torch.memory_format  # that its inputs should have
 
 
 class _Plan(NamedTuple):
@@ -31,13 +26,13 @@ class _Plan(NamedTuple):
 
 def optimise(
     model: nn.Module, survey: Survey, layers: Sequence[Layer], with_winograd: bool = False
-) -> Optimised | None:
+) -> nn.Module:
     """`model`, a private copy, stays as it is, and shares the weights that are not rewritten.
 
     A step that changes the logits or the values of `layers` is left out. Other layers may change.
     """
     if survey.example.ndim != 4 or not any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        return None
+        return model
     plans = [
         _Plan(torch.channels_last),
         _Plan(torch.contiguous_format),
@@ -47,22 +42,22 @@ def optimise(
         plans.insert(0, _Plan(torch.channels_last, winograd=True))
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         with folding.Dataflow() as flow:
-            expected = _outputs(model, survey.example, survey, layers)
+            expected = _outputs(model, survey, layers)
         pairs = flow.pairs(model)
         del flow
         for plan in plans:
             try:
                 faster = _rebuilt(model, plan, pairs, survey)
-                got = _outputs(faster, survey.example.clone(memory_format=plan.memory), survey, layers)
+                got = _outputs(faster, survey, layers)
                 if all(_close(new, old) for new, old in zip(got, expected, strict=True)):
-                    return Optimised(faster, plan.memory)
+                    return faster
             except Exception as error:  # most often view() on channels-last memory
                 log.debug(f"With {plan} the model fails: {error!r}")
-    return None
+    return model
 
 
 def _rebuilt(model: nn.Module, plan: _Plan, pairs: Sequence[folding.Pair], survey: Survey) -> nn.Module:
-    faster = twin(model)  # so each step replaces weights, and writes to none
+    faster = weight_sharing_copy(model)  # so each step replaces weights, and writes to none
     if plan.folds:
         folding.fold(faster, pairs)
     for module in faster.modules():
@@ -70,10 +65,16 @@ def _rebuilt(model: nn.Module, plan: _Plan, pairs: Sequence[folding.Pair], surve
             module.weight = nn.Parameter(module.weight.clone(memory_format=plan.memory), requires_grad=False)
     if plan.winograd:
         winograd.convert(faster, survey)
+    if plan.memory == torch.channels_last:
+        faster.register_forward_pre_hook(_channels_last)
     return faster
 
 
-def _outputs(model: nn.Module, inputs: Tensor, survey: Survey, layers: Sequence[Layer]) -> list[Tensor]:
+def _channels_last(model: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return args[0].contiguous(memory_format=torch.channels_last), *args[1:]
+
+
+def _outputs(model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> list[Tensor]:
     values: dict[str, Tensor] = {}
 
     def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -85,7 +86,7 @@ def _outputs(model: nn.Module, inputs: Tensor, survey: Survey, layers: Sequence[
             hooks.enter_context(
                 model.get_submodule(layer.name).register_forward_hook(partial(keep, layer.name))
             )
-        logits = read_logits(model, inputs.clone(), survey.head)
+        logits = survey.run(model, survey.example.clone())
     return [logits, *values.values()]
 
 

@@ -1,7 +1,7 @@
-"""One dry run, forward and backward, that shows a model's head and what each layer puts out."""
+"""One dry run, forward and backward, that shows what each layer of a model puts out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from saliency_cli.errors import SaliencyError, UsageError
-from saliency_cli.models.classifier import Head, find_head, private_copy
 from saliency_cli.models.layout import Layout, LayoutReader
+from saliency_cli.models.outputs import trying_input
+
+Run = Callable[[nn.Module, Tensor], Tensor]  # from a model and its inputs to a row of outputs for each
 
 _ROWS = 2
 _FINGERPRINT_LOGITS = 8
@@ -33,13 +35,13 @@ class Layer:
 
 @dataclass(frozen=True)
 class Survey:
-    head: Head
     layers: dict[str, Layer]  # in the order in which they finish
     input_has_gradient: bool
     fingerprint: list[float]  # a few logits for a fixed input
     call_order: list[str]  # the modules that have parameters of their own
     readout_tokens: tuple[int, ...]  # the tokens that a transformer's head reads
     example: Tensor
+    run: Run
 
 
 def layer_tensor(output: Any) -> Tensor | None:
@@ -64,23 +66,23 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def survey(model: nn.Module, shape: tuple[int, ...], head: str = "auto") -> Survey:
-    """`shape` is one image's, channels first. A model that is not yet a private copy is copied."""
-    if model.training or any(p.requires_grad or not p.is_cpu for p in model.parameters()):
-        model = private_copy(model)
+def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    """Noise of one image's `shape`. RandomState's stream is frozen, so fingerprints survive upgrades."""
     double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # RandomState's stream is frozen, so the fingerprint survives upgrades of NumPy and torch.
-        noise = np.random.RandomState(0).normal(0.25, 1, (_ROWS, *shape))
-        example = torch.from_numpy(noise).to(torch.float64 if double else torch.float32)
-        inputs = example.clone().requires_grad_()
-        watcher = _Watcher(model, tuple(shape[1:]))
-        with watcher.hooks():
-            found, logits = find_head(model, inputs.clone(), head)
-        if not logits.isfinite().all():
-            raise SaliencyError("The model's outputs are not finite. Check the weights for NaN.")
-        gradient = watcher.backward(logits, inputs)
-    call_order = [name for name in watcher.started if list(model.get_submodule(name).parameters(False))]
+    noise = np.random.RandomState(0).normal(0.25, 1, (_ROWS, *shape))
+    return torch.from_numpy(noise).to(torch.float64 if double else torch.float32)
+
+
+def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
+    """`model` is a private copy."""
+    inputs = example.clone().requires_grad_()
+    recorder = _LayerRecorder(model, tuple(example.shape[2:]))
+    with recorder.hooks(), trying_input(example):
+        logits = run(model, inputs.clone())
+    if not logits.isfinite().all():
+        raise SaliencyError("The model's outputs are not finite. Check the weights for NaN.")
+    gradient = recorder.backward(logits, inputs)
+    call_order = [name for name in recorder.started if list(model.get_submodule(name).parameters(False))]
     input_has_gradient = gradient is not None and bool(gradient.any())
     if not input_has_gradient and call_order and has_zero_weight(model.get_submodule(call_order[-1])):
         raise UsageError(
@@ -88,13 +90,13 @@ def survey(model: nn.Module, shape: tuple[int, ...], head: str = "auto") -> Surv
             "image. Load trained weights."
         )
     return Survey(
-        head=found,
-        layers=_without_unrolled_layouts(watcher.layers, model),
+        layers=_without_unrolled_layouts(recorder.layers, model),
         input_has_gradient=input_has_gradient,
         fingerprint=logits.detach()[:, :_FINGERPRINT_LOGITS].flatten()[:_FINGERPRINT_LOGITS].tolist(),
         call_order=call_order,
-        readout_tokens=watcher.readout_tokens,
+        readout_tokens=recorder.readout_tokens,
         example=example,
+        run=run,
     )
 
 
@@ -111,7 +113,7 @@ def has_zero_weight(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and not module.weight.any()
 
 
-class _Watcher:
+class _LayerRecorder:
     """Reduces each output and gradient to a few facts at once, so a large model's dry run stays small."""
 
     def __init__(self, model: nn.Module, input_grid: tuple[int, ...]) -> None:

@@ -31,7 +31,9 @@ def convert(model: nn.Module, survey: Survey) -> None:
         if type(conv) is nn.Conv2d and _suits(conv) and name in survey.layers:
             cells = math.prod(survey.layers[name].shape[1:])
             if step := next((step for step, fewest in _FEWEST_CELLS.items() if cells >= fewest), None):
-                kernels = _basis(step).of_kernel @ conv.weight.permute(2, 3, 1, 0).reshape(9, -1)
+                kernels = _basis(step, conv.weight.dtype).of_kernel @ conv.weight.permute(2, 3, 1, 0).reshape(
+                    9, -1
+                )
                 conv.kernels = nn.Parameter(kernels.view(-1, conv.in_channels, conv.out_channels), False)
                 conv.__class__ = WinogradConv2d
 
@@ -43,7 +45,6 @@ def _suits(conv: nn.Conv2d) -> bool:
         and conv.padding_mode == "zeros"
         and min(conv.in_channels, conv.out_channels) >= _FEWEST_CHANNELS
         and "weight" in conv._parameters  # a pruned weight is computed anew in each pass
-        and conv.weight.dtype == torch.float32
     )
 
 
@@ -66,20 +67,20 @@ class _Basis(NamedTuple):
 
 
 @cache
-def _basis(step: int) -> _Basis:
+def _basis(step: int, dtype: torch.dtype) -> _Basis:
     def values(terms: int) -> Tensor:
         """From a polynomial's coefficients to its values at the points, and at infinity."""
         rows = [[point**power for power in range(terms)] for point in _POINTS[step]]
         return torch.tensor([*rows, [0] * (terms - 1) + [1]], dtype=torch.float64)
 
     along_one_axis = values(step + 2).inverse().T, values(3), values(step).T
-    return _Basis(*(torch.kron(each.contiguous(), each.contiguous()).float() for each in along_one_axis))
+    return _Basis(*(torch.kron(each.contiguous(), each.contiguous()).to(dtype) for each in along_one_axis))
 
 
 def _convolve(inputs: Tensor, kernels: Tensor, bias: Tensor | None) -> Tensor:
     count, channels, height, width = inputs.shape
     cells, step = len(kernels), math.isqrt(len(kernels)) - 2
-    basis = _basis(step)
+    basis = _basis(step, inputs.dtype)
     down, across = math.ceil(height / step), math.ceil(width / step)
     margins = (0, 0, 1, across * step - width + 1, 1, down * step - height + 1)
     padded = functional.pad(inputs.permute(0, 2, 3, 1), margins)

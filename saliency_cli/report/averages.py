@@ -10,7 +10,7 @@ from PIL import Image
 
 from saliency_cli.catalog import METHODS, Kind
 from saliency_cli.imaging.render import is_signed, sketch
-from saliency_cli.store.manifest import Record
+from saliency_cli.store.record import Result
 
 _FRAME = 40  # cells a side on which the outer tenth is whole cells
 
@@ -50,10 +50,12 @@ class MeanMaps:
             lambda: defaultdict(lambda: defaultdict(_Sum))
         )
 
-    def add(self, record: Record) -> None:
-        if (small := record.get("sketch")) and "blank" not in record["flags"]:
-            levels = np.frombuffer(base64.b64decode(small["levels"]), np.uint8).reshape(-1, small["width"])
-            self._sums[record["method"], record["target"]][record["class_index"]][levels.shape].add(levels)
+    def add(self, record: Result) -> None:
+        if "blank" not in record.flags:
+            levels = np.frombuffer(base64.b64decode(record.sketch.levels), np.uint8).reshape(
+                -1, record.sketch.width
+            )
+            self._sums[record.method, record.target][record.class_index][levels.shape].add(levels)
 
     def of(self, method: str, target: str) -> list[dict[str, Any]]:
         kind, means = kind_of(method), []
@@ -73,10 +75,10 @@ class MeanCurves:
             lambda: defaultdict(lambda: defaultdict(_Sum))
         )
 
-    def add(self, record: Record) -> None:
-        for metric, curve in (record.get("curves") or {}).items():
-            if curve and "no_contrast" not in record["flags"]:
-                self._sums[metric, record["target"]][record["method"]][len(curve)].add(np.array(curve))
+    def add(self, record: Result) -> None:
+        for metric, curve in record.curves.items():
+            if curve and not record.is_empty:
+                self._sums[metric, record.target][record.method][len(curve)].add(np.array(curve))
 
     def of(self, metric: str, target: str) -> dict[str, list[float]]:
         """Each method's mean curve. Curves of fewer steps are interpolated to those of the most."""

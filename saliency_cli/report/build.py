@@ -1,20 +1,21 @@
 """From an output folder to report.html and results.csv, in one pass over the manifest."""
 
 import base64
-import logging
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from saliency_cli import __version__
+from saliency_cli.analysis.totals import Totals, current, wilson
 from saliency_cli.catalog import CONTROL, METHODS
-from saliency_cli.errors import UsageError, gist
+from saliency_cli.errors import UsageError, warn
 from saliency_cli.host import usable_cores
 from saliency_cli.imaging.decode import Decoder
 from saliency_cli.imaging.render import SIGNED_COLORMAP, SKETCH_SIDE, is_signed, palette
@@ -22,20 +23,20 @@ from saliency_cli.report import overview, thumbnails
 from saliency_cli.report.assets import Assets
 from saliency_cli.report.averages import MeanCurves, MeanMaps, kind_of
 from saliency_cli.report.gallery import Gallery
-from saliency_cli.report.spreadsheet import Results, printable
-from saliency_cli.report.totals import Totals, current, wilson
+from saliency_cli.report.spreadsheet import ResultsTable, printable
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.manifest import Manifest, Record
+from saliency_cli.store.manifest import Manifest
+from saliency_cli.store.record import Record, split
 from saliency_cli.store.runfile import RunFile
+from saliency_cli.targets import READING_ORDER, keyword_target
 
 _IMAGES_AT_ONCE = 64
 _FAILURES_LISTED = 200
-log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Findings:
+class _Contents:
     totals: Totals
     gallery: Gallery
     means: MeanMaps = field(default_factory=MeanMaps)
@@ -45,15 +46,15 @@ class _Findings:
 
     def add(self, records: list[Record], photo: str | None) -> None:
         self.totals.add(records)
-        if done := [record for record in records if record["status"] == "ok"]:
+        done, failed = split(records)
+        if done:
             self.gallery.add(done, photo)
             self.without_photo += photo is None
         for record in done:
             self.means.add(record)
             self.curves.add(record)
-        failed = [record for record in records if record["status"] != "ok"]
         if failed and len(self.failures) < _FAILURES_LISTED:
-            self.failures.append((failed[-1]["image"], failed[-1]["error"]["message"]))
+            self.failures.append((failed[-1].image, failed[-1].error.message))
 
 
 def build_report(folder: OutputFolder) -> Path:
@@ -64,20 +65,12 @@ def build_report(folder: OutputFolder) -> Path:
             f"{folder.root} has no {paths.RUN_FILE}. Give the output folder of a `saliency run`."
         )
     assets = Assets(folder)
-    found = _Findings(Totals(len(run.card["classes"])), Gallery(assets))
+    found = _Contents(Totals(len(run.card.classes)), Gallery(assets))
     with folder.writing(), tempfile.TemporaryFile("w+", encoding="ascii", dir=folder.root) as spool:
-        results = Results(spool)
-        try:
-            for records, photo in _images(folder, run):
-                found.add(records, photo)
-                results.add(records)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            if isinstance(error, UsageError):
-                raise
-            raise UsageError(
-                f"A line of {folder.root / paths.MANIFEST} lacks a field or has a wrong one ({gist(error)}). "
-                "Undo any edit to it, or run again with --overwrite."
-            ) from error
+        results = ResultsTable(spool)
+        for records, photo in _images(folder, run):
+            found.add(records, photo)
+            results.add(records)
         results.write(folder)
     warnings = [*run.warnings, *filter(None, [found.totals.near_chance])]
     if found.without_photo:
@@ -85,7 +78,7 @@ def build_report(folder: OutputFolder) -> Path:
             f"Photos that have moved or changed since the run: {found.without_photo:,}. "
             "The report shows their saved overlays, or the maps alone."
         )
-        log.warning("%s", warnings[-1])
+        warn(warnings[-1])
     folder.write(paths.REPORT, printable(_page(run, found, assets, warnings)).encode())
     assets.remove_unused()
     return folder.root / paths.REPORT
@@ -96,13 +89,12 @@ def _images(folder: OutputFolder, run: RunFile) -> Iterator[tuple[list[Record], 
     decoder = Decoder(run.settings["max_pixels"], run.settings["icc"], keep_longer=thumbnails.SIDE)
 
     def photo(records: list[Record]) -> str | None:
-        done = next((record for record in records if record["status"] == "ok"), None)
-        return thumbnails.ensure_thumbnail(folder, done, decoder) if done else None
+        done, _ = split(records)
+        return thumbnails.ensure_thumbnail(folder, done[0], decoder) if done else None
 
-    with Manifest(folder) as manifest, ThreadPoolExecutor(usable_cores()) as pool:
-        keys = manifest.distinct_images()
-        for start in range(0, len(keys), _IMAGES_AT_ONCE):
-            images = [current(manifest.of(key)) for key in keys[start : start + _IMAGES_AT_ONCE]]
+    with Manifest(folder, strict=True) as manifest, ThreadPoolExecutor(usable_cores()) as pool:
+        waiting = map(current, manifest.distinct_images())
+        while images := list(islice(waiting, _IMAGES_AT_ONCE)):
             yield from zip(images, pool.map(photo, images), strict=True)
 
 
@@ -110,7 +102,7 @@ def _methods(run: RunFile, pairs: list[tuple[str, str]]) -> dict[str, dict[str, 
     """In the order asked for, with the control last."""
     present = {method for method, _ in pairs}
     ordered = [name for name in dict.fromkeys([*run.settings["method"], *sorted(present)]) if name in present]
-    fine_layer = any(max(layer["grid"] or [0]) > SKETCH_SIDE for layer in run.card["layers"])
+    fine_layer = any(max(layer.grid or [0]) > SKETCH_SIDE for layer in run.card.layers)
     return {
         name: {
             "title": METHODS[name].title if name in METHODS else name,
@@ -122,14 +114,14 @@ def _methods(run: RunFile, pairs: list[tuple[str, str]]) -> dict[str, dict[str, 
     }
 
 
-def _page(run: RunFile, found: _Findings, assets: Assets, warnings: list[str]) -> str:
-    totals, gallery, classes = found.totals, found.gallery, run.card["classes"]
+def _page(run: RunFile, found: _Contents, assets: Assets, warnings: list[str]) -> str:
+    totals, gallery, classes = found.totals, found.gallery, run.card.classes
     methods = _methods(run, gallery.pairs)
     data = {
         **gallery.index(),
         "classes": [printable(name) for name in classes],
         "methods": methods,
-        "targets": sorted(dict.fromkeys(target for _, target in gallery.pairs), key=_target_order),
+        "targets": sorted(dict.fromkeys(target for _, target in gallery.pairs), key=_reading_order),
         "series": [
             {
                 "method": method,
@@ -165,7 +157,7 @@ def _page(run: RunFile, found: _Findings, assets: Assets, warnings: list[str]) -
         totals=totals,
         interval=wilson(totals.correct, totals.labelled) if totals.labelled else None,
         warnings=list(dict.fromkeys(warnings)),
-        flags=overview.flag_counts(totals),
+        flags=totals.unexpected_flags.most_common(),
         meanings=overview.FLAG_MEANINGS,
         failures=found.failures,
         pairs=overview.confused_pairs(totals),
@@ -175,6 +167,6 @@ def _page(run: RunFile, found: _Findings, assets: Assets, warnings: list[str]) -
     )
 
 
-def _target_order(target: str) -> int:
-    """The order in which a mistake is read: what was said, what was right, and why the one beat the other."""
-    return {"top1": 0, "truth": 1, "contrast": 2}.get(target, 3)
+def _reading_order(name: str) -> int:
+    target = keyword_target(name)
+    return READING_ORDER.index(target) if target in READING_ORDER else len(READING_ORDER)

@@ -6,33 +6,33 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from saliency_cli.analysis.totals import truth_of
 from saliency_cli.report.assets import Assets, url
 from saliency_cli.report.spreadsheet import printable
-from saliency_cli.report.totals import truth_of
-from saliency_cli.store.manifest import Record
+from saliency_cli.store.record import Result
 
 CHUNK = 32  # images a file: a page of the gallery may need a different file for each card
 NO_CLASS = -1
 
 
-def _details(records: Sequence[Record], photo: str | None) -> dict[str, Any]:
+def _details(records: Sequence[Result], photo: str | None) -> dict[str, Any]:
     latest, truth = records[-1], truth_of(records)
     maps = [
         {
-            **{field: record.get(field) for field in ("method", "target", "against", "sketch", "flags")},
-            "index": record["class_index"],
-            "metrics": {name: float(f"{value:.4g}") for name, value in record["metrics"].items()},
-            "files": {kind: url(path) for kind, path in record["files"].items()},
+            **record.model_dump(include={"method", "target", "against", "sketch", "flags"}),
+            "index": record.class_index,
+            "metrics": {name: float(f"{value:.4g}") for name, value in record.metrics.items()},
+            "files": {kind: url(path) for kind, path in record.files.items()},
         }
         for record in records
     ]
     return {
         "photo": photo,
-        "size": latest["image_size"],
-        "box": latest["box"],
-        "boxes": next((record["boxes"] for record in reversed(records) if record.get("boxes")), []),
-        "top": latest.get("top") or [],
-        "truthProbability": truth and truth.get("probability"),
+        "size": latest.image_size,
+        "box": latest.box,
+        "boxes": next((record.boxes for record in reversed(records) if record.boxes), []),
+        "top": latest.top,
+        "truthProbability": truth and truth.probability,
         "maps": maps,
     }
 
@@ -55,19 +55,19 @@ class Gallery:
         """Each (method, target) that some image has."""
         return list(self._flags)
 
-    def add(self, records: Sequence[Record], photo: str | None) -> None:
+    def add(self, records: Sequence[Result], photo: str | None) -> None:
         """One image's successful records."""
-        row, truth, prediction = len(self._columns["names"]), truth_of(records), records[-1]["prediction"]
-        self._columns["names"].append(printable(records[-1]["image"]))
-        self._columns["truth"].append(truth["class_index"] if truth else NO_CLASS)
-        self._columns["predicted"].append(prediction["class_index"])
-        self._columns["confidence"].append(round(prediction["probability"], 6))
+        row, truth, prediction = len(self._columns["names"]), truth_of(records), records[-1].prediction
+        self._columns["names"].append(printable(records[-1].image))
+        self._columns["truth"].append(truth.class_index if truth else NO_CLASS)
+        self._columns["predicted"].append(prediction.class_index)
+        self._columns["confidence"].append(round(prediction.probability, 6))
         for record in records:
-            pair = record["method"], record["target"]
+            pair = record.method, record.target
             flagged = self._flags.setdefault(pair, {})
-            for flag in ["no_contrast"] if "no_contrast" in record["flags"] else record["flags"]:
+            for flag in ["no_contrast"] if record.is_empty else record.flags:
                 flagged.setdefault(flag, array("i")).append(row)
-            for metric, value in record["metrics"].items():
+            for metric, value in record.metrics.items():
                 values = self._metrics[pair][metric]
                 values.extend([math.nan] * (row - len(values)) + [value])
         self._waiting.append(_details(records, photo and self._assets.keep(photo)))

@@ -4,9 +4,9 @@ from collections import Counter
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from saliency_cli.analysis.totals import Score, Totals
 from saliency_cli.catalog import CONTROL, METRICS
 from saliency_cli.report.averages import MeanCurves
-from saliency_cli.report.totals import Score, Totals
 from saliency_cli.store.runfile import RunFile
 
 _MATRIX_CLASSES, _PAIRS = 12, 10
@@ -49,12 +49,6 @@ def confusion_matrix(totals: Totals) -> list[list[Pair]]:
         return []
     rows = sorted({true for true, _ in pairs})
     return [[pairs.get((row, column), Pair(row, column, 0, 0)) for column in classes] for row in rows]
-
-
-def flag_counts(totals: Totals) -> list[tuple[str, int]]:
-    """Without the contrast maps of right predictions, which are blank by definition."""
-    expected = totals.flags["no_contrast"]
-    return (totals.flags - Counter(blank=expected, no_contrast=expected)).most_common()
 
 
 def verdict(score: Score, control: Score | None) -> str:
@@ -100,5 +94,5 @@ def settings_table(run: RunFile) -> dict[str, str]:
     shown["option"] = [
         f"{name}.{key}={value}" for name, own in run.options.items() for key, value in own.items()
     ]
-    shown["libraries"] = [f"{name} {version}" for name, version in run.card["libraries"].items()]
+    shown["libraries"] = [f"{name} {version}" for name, version in run.card.libraries.items()]
     return {name: words(value) for name, value in shown.items() if value not in (None, [])}

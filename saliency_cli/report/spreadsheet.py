@@ -6,10 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import IO, Any
 
-from saliency_cli.report.totals import truth_of
+from saliency_cli.analysis.totals import truth_of
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.manifest import Record
+from saliency_cli.store.record import NamedClass, Record, Result, split
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
 _COLUMNS = (
@@ -33,11 +33,11 @@ def text_cell(text: str) -> str:
     return "'" * is_formula + printable(text)
 
 
-def _class_cells(entry: dict[str, Any] | None) -> list[Any]:
-    return [(entry or {}).get(field) for field in ("class_index", "label", "probability")]
+def _class_cells(named: NamedClass | Result | None) -> list[Any]:
+    return [named.class_index, named.label, named.probability] if named else [None] * 3
 
 
-class Results:
+class ResultsTable:
     """Rows wait in a file, since the columns of metrics and saved files are known only at the end."""
 
     def __init__(self, spool: IO[str]) -> None:
@@ -46,18 +46,18 @@ class Results:
         self._kinds: set[str] = set()
 
     def add(self, records: Sequence[Record]) -> None:
-        truth = truth_of(records)
+        truth = truth_of(split(records)[0])
         for record in records:
-            prediction = record.get("prediction")
-            cells = [record[field] for field in _COLUMNS[:4]]
-            cells += _class_cells(record) + _class_cells(prediction) + _class_cells(truth)
+            result = record if isinstance(record, Result) else None
+            cells = [record.image, record.method, record.target, record.status, *_class_cells(result)]
+            cells += _class_cells(result and result.prediction) + _class_cells(truth)
             cells += [
-                int(truth["class_index"] == prediction["class_index"]) if truth and prediction else None,
-                " ".join(record.get("flags") or ()),
-                (record.get("error") or {}).get("message"),
-                record["source"],
+                int(truth.class_index == result.prediction.class_index) if truth and result else None,
+                " ".join(result.flags if result else ()),
+                record.error and record.error.message,
+                record.source,
             ]
-            metrics, files = record.get("metrics") or {}, record.get("files") or {}
+            metrics, files = result.metrics if result else {}, record.files
             self._metrics.update(metrics)
             self._kinds.update(files)
             self._spool.write(json.dumps([cells, metrics | files]) + "\n")

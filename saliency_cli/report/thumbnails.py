@@ -11,7 +11,7 @@ from saliency_cli.imaging.decode import Decoder
 from saliency_cli.imaging.geometry import within
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.manifest import Record
+from saliency_cli.store.record import Result
 
 SIDE = 384
 
@@ -23,16 +23,16 @@ def thumbnail(picture: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def ensure_thumbnail(folder: OutputFolder, record: Record, decoder: Decoder) -> str | None:
+def ensure_thumbnail(folder: OutputFolder, record: Result, decoder: Decoder) -> str | None:
     """The thumbnail's path, or None if it is not there and the source has gone or changed."""
-    path = paths.thumbnail_path(record["source_sha256"])
+    path = paths.thumbnail_path(record.source_sha256)
     if folder.has(path):
         return path
-    if not os.path.isfile(record["source"]):
+    if not os.path.isfile(record.source):
         return None
     try:
-        with open(record["source"], "rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != record["source_sha256"]:
+        with open(record.source, "rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != record.source_sha256:
                 return None
             file.seek(0)
             photo = decoder.decode(file)

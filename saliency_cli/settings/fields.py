@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from saliency_cli import catalog
 from saliency_cli.errors import BadSetting, UsageError, nearest
 from saliency_cli.settings import values as v
+from saliency_cli.targets import keyword_target
 
 
 class Scope(Enum):
@@ -19,7 +20,9 @@ class Scope(Enum):
 
     FREE = auto()  # not at all, or record by record
     MODEL = auto()  # through the loaded model, so what it resolves to is compared
-    RESULT = auto()  # directly
+    RESULT = auto()  # on every result
+    CAMS = auto()  # on those of CAM methods
+    PICTURES = auto()  # on the pictures, and not on the maps beneath them
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Settings(BaseModel):
     target: Annotated[v.Targets, Field(min_length=1), About(
         "Maps", "TARGETS", "topK, an index, a class name, truth or contrast.", short="-t")] = ("top1",)
     views: Annotated[int, Field(ge=1, le=16), About(
-        "Maps", "N", "Average each CAM over N mirrored and rescaled views.", Scope.RESULT)] = 1
+        "Maps", "N", "Average each CAM over N mirrored and rescaled views.", Scope.CAMS)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32), About(
         "Maps", "N", "Seeds noise, masks and random weights.", Scope.RESULT)] = 0
     ema_decay: Annotated[float, Field(ge=0, lt=1), About(
@@ -87,10 +90,11 @@ class Settings(BaseModel):
 
     output: Annotated[v.Location, About("Output", "DIR", "Output folder.", short="-o")] = Path("saliency_out")
     save: Annotated[v.Saves, Field(min_length=1), About(
-        "Output", "KINDS", "overlay, heatmap, panel, raw, tensors.")] = ("overlay",)
-    colormap: Annotated[v.Text, About("Output", "NAME", "Any matplotlib colour map.", Scope.RESULT)] = "turbo"
+        "Output", "KINDS", ", ".join(catalog.FILE_KINDS) + ".")] = ("overlay",)
+    colormap: Annotated[v.Text, About(
+        "Output", "NAME", "Any matplotlib colour map.", Scope.PICTURES)] = "turbo"
     alpha: Annotated[float, Field(ge=0, le=1), About(
-        "Output", "X", "Opacity of the map over the photo.", Scope.RESULT)] = 0.5
+        "Output", "X", "Opacity of the map over the photo.", Scope.PICTURES)] = 0.5
     max_size: Annotated[int, Field(ge=0), About(
         "Output", "N", "Longest side of a picture; 0 keeps every size.", Scope.RESULT)] = 2048
     report: Annotated[bool, About("Output", "", "Also write report.html and results.csv.")] = False
@@ -125,15 +129,15 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for target in self.target:
-            if target in ("truth", "contrast") and not self.truth:
-                raise UsageError(f"The target {target!r} needs true classes. Add --truth folders, or a CSV.")
+            if (keyword := keyword_target(target)) and keyword.needs_truth and not self.truth:
+                raise UsageError(f"The target {target!r} needs labels. Add `--truth folders`, or a CSV.")
         for metric in self.metric:
             if catalog.METRICS[metric].needs_boxes and not self.boxes:
-                raise UsageError(f"The metric {metric!r} needs object boxes. Add --boxes FILE.csv.")
+                raise UsageError(f"The metric {metric!r} needs object boxes. Add `--boxes FILE.csv`.")
         if any(deviation <= 0 for deviation in self.std):
             raise UsageError("--std must be above zero.")
         if self.ray and isinstance(self.gpus, tuple):
-            raise UsageError("Ray assigns the GPUs. With --ray, leave --gpus out or give --gpus none.")
+            raise UsageError("Ray assigns the GPUs. With --ray, leave --gpus out or give `--gpus none`.")
         return self
 
     @property
@@ -141,19 +145,25 @@ class Settings(BaseModel):
         """The methods to run: a metric means little without the control beside it."""
         return v.distinct([*self.method, catalog.CONTROL]) if self.metric else self.method
 
+    def replace(self, **changes: Any) -> "Settings":
+        """A copy with other values, checked as the original was."""
+        return Settings(**self._by_key() | changes)
+
+    def _by_key(self) -> dict[str, Any]:
+        return {field.alias or name: getattr(self, name) for name, field in type(self).model_fields.items()}
+
     def as_json(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:
             if isinstance(value, tuple):
                 return [plain(item) for item in value]
             return os.path.abspath(value) if isinstance(value, Path) else value
 
-        fields = type(self).model_fields
-        return {field.alias or name: plain(getattr(self, name)) for name, field in fields.items()}
+        return {key: plain(value) for key, value in self._by_key().items()}
 
 
 def _readable(error: Mapping[str, Any]) -> UsageError:
     if error["type"] == "value_error":
-        problem = str(error["ctx"]["error"])
+        problem = getattr(cause := error["ctx"]["error"], "message", str(cause))
     elif error["type"] == "too_short":
         problem = "Give at least one value."
     elif error["type"] == "extra_forbidden":

@@ -1,7 +1,6 @@
 """The types of settings. Each accepts a flag's text as well as a TOML or Python value."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +9,7 @@ from pydantic import BeforeValidator, PlainValidator
 
 from saliency_cli import catalog
 from saliency_cli.errors import UsageError
+from saliency_cli.targets import keyword_target
 
 Gpus = Literal["auto", "all", "none"] | tuple[int, ...]
 Count = Literal["auto"] | int
@@ -47,13 +47,12 @@ def _keyword(value: Any) -> str:
     return _text(value).lower()
 
 
-def _keywords(value: Any) -> tuple[str, ...]:
-    return distinct([word.lower() for word in words(value)])
+def _file_kinds(value: Any) -> tuple[str, ...]:
+    return distinct([catalog.canonical(name, catalog.FILE_KINDS, "kind of file") for name in words(value)])
 
 
 def _targets(value: Any) -> tuple[str, ...]:
-    keywords = re.compile(r"top\d+|truth|contrast", re.IGNORECASE)
-    return distinct([word.lower() if keywords.fullmatch(word) else word for word in words(value)])
+    return distinct([word.lower() if keyword_target(word.lower()) else word for word in words(value)])
 
 
 def _classes(value: Any) -> tuple[str, ...]:
@@ -117,6 +116,4 @@ GpuChoice = Annotated[Gpus, BeforeValidator(gpus)]
 AutoCount = Annotated[Count, BeforeValidator(count)]
 Location = Annotated[Path, BeforeValidator(_path)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
-Saves = Annotated[
-    tuple[Literal["overlay", "heatmap", "panel", "raw", "tensors"], ...], BeforeValidator(_keywords)
-]
+Saves = Annotated[tuple[str, ...], BeforeValidator(_file_kinds)]

@@ -2,18 +2,16 @@
 
 import contextlib
 import json
-import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, BinaryIO, Self
 
-from saliency_cli.errors import UsageError
+from pydantic import ValidationError
+
+from saliency_cli.errors import UsageError, warn
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-
-SCHEMA = 1
-Record = dict[str, Any]  # docs/output.md lists the fields
-log = logging.getLogger(__name__)
+from saliency_cli.store.record import RECORD, SCHEMA, Record
 
 
 def refuse_newer(schema: object, file: object) -> None:
@@ -23,7 +21,8 @@ def refuse_newer(schema: object, file: object) -> None:
         )
 
 
-def _parse(line: bytes) -> Record | None:
+def _parse(line: bytes) -> dict[str, Any] | None:
+    """The line's fields, if it says whose record it is."""
     try:
         record = json.loads(line)
     except ValueError:
@@ -36,15 +35,14 @@ def _parse(line: bytes) -> Record | None:
     return None
 
 
-def _line(record: Record) -> bytes:
-    return json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n"
-
-
 class Manifest:
-    """Keeps only where each triple's last line starts, so memory does not hold the records."""
+    """Keeps only where each triple's last line starts, so memory does not hold the records.
 
-    def __init__(self, folder: OutputFolder) -> None:
-        self.folder = folder
+    A record with a wrong field counts as absent, so that a run makes it again. If `strict`, it is an error.
+    """
+
+    def __init__(self, folder: OutputFolder, strict: bool = False) -> None:
+        self.folder, self._strict = folder, strict
         self._path = folder.root / paths.MANIFEST
         self._reader: BinaryIO | None = None
         self._writer: BinaryIO | None = None
@@ -65,6 +63,7 @@ class Manifest:
 
     def _index(self) -> None:
         self._offsets: dict[tuple[str, str], dict[str, int]] = {}  # (method, target) -> image -> offset
+        self._latest_keys: dict[int, str] = {}  # by the hash of the source's path
         self._end, self._ends_in_newline = 0, True
         if not self._path.exists():
             return
@@ -72,7 +71,7 @@ class Manifest:
         with self._path.open("rb") as file:
             for line in file:
                 if record := _parse(line):
-                    self._note(record)
+                    self._note(record["image"], record["method"], record["target"], record["source"])
                     self._ends_in_newline = line.endswith(b"\n")
                 elif not line.endswith(b"\n"):
                     break  # torn by a kill: never committed, and the next append replaces it
@@ -80,23 +79,22 @@ class Manifest:
                     damaged += 1
                 self._end += len(line)
         if damaged:
-            log.warning("%d damaged lines of %s are ignored.", damaged, self._path)
+            warn(f"{damaged} damaged lines of {self._path} are ignored.")
 
-    def _note(self, record: Record) -> None:
-        images = self._offsets.setdefault((record["method"], record["target"]), {})
-        images[sys.intern(record["image"])] = self._end
+    def _note(self, image: str, method: str, target: str, source: str) -> None:
+        self._offsets.setdefault((method, target), {})[image := sys.intern(image)] = self._end
+        self._latest_keys[hash(source)] = image
 
     def images(self) -> list[str]:
         return sorted({image for images in self._offsets.values() for image in images})
 
-    def distinct_images(self) -> list[str]:
-        """Runs on a folder and on its parent give one file two keys. Only the later is listed here."""
-        sources: dict[str, str] = {}  # in the order of each image's last line
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
-            for record in filter(None, map(_parse, file)):
-                sources.pop(record["image"], None)
-                sources[record["image"]] = record["source"]
-        return sorted({source: image for image, source in sources.items()}.values())
+    def distinct_images(self) -> Iterator[list[Record]]:
+        """Each image's records. Of two keys for one file, from runs on a folder and its parent, the later."""
+        for records in filter(None, map(self.of, self.images())):
+            image, source = records[-1].image, records[-1].source
+            latest = self._latest_keys[hash(source)]
+            if latest == image or all(record.source != source for record in self.of(latest)):
+                yield records
 
     def get(self, image: str, method: str, target: str) -> Record | None:
         offset = self._offsets.get((method, target), {}).get(image)
@@ -104,12 +102,26 @@ class Manifest:
             return None
         self._reader = self._reader or self._path.open("rb")
         self._reader.seek(offset)
-        return _parse(self._reader.readline())
+        try:
+            return RECORD.validate_python(json.loads(self._reader.readline()))
+        except ValidationError as invalid:
+            if not self._strict:
+                return None
+            field = invalid.errors()[0]["loc"][1:2] or ["status"]
+            raise UsageError(
+                f"In {self._path}, the line of {image} lacks a field or has a wrong one: {field[0]}. "
+                "Undo any edit to it, or repeat the `saliency run`, which makes it again."
+            ) from invalid
 
     def of(self, image: str) -> list[Record]:
         """The image's standing records, oldest first."""
         found = sorted((images[image], pair) for pair, images in self._offsets.items() if image in images)
         return [record for _, pair in found if (record := self.get(image, *pair))]
+
+    def select(self, image: str, methods: Iterable[str], targets: Collection[str]) -> list[Record]:
+        return [
+            record for method in methods for target in targets if (record := self.get(image, method, target))
+        ]
 
     def __iter__(self) -> Iterator[Record]:
         for image in self.images():
@@ -125,20 +137,20 @@ class Manifest:
                     self._end += self._writer.write(b"\n")
                     self._ends_in_newline = True
             for record in records:
-                line = _line(record)
-                self._note(record)
+                line = record.line()
+                self._note(record.image, record.method, record.target, record.source)
                 self._end += self._writer.write(line)
             self._writer.flush()
 
     def revise(self, remainder: Callable[[Record], Record | None]) -> None:
-        """Cut each record down to its remainder, if any. Files go first, so a kill only leaves work owed."""
+        """Cut each record down to its remainder, if any. Files go first, so a kill only leaves work to do."""
         with self.folder.open(paths.MANIFEST) as file:
             for record in self:
                 kept = remainder(record)
-                for kind, path in record.get("files", {}).items():
-                    if kept is None or kind not in kept["files"]:
+                for kind, path in record.files.items():
+                    if kept is None or kind not in kept.files:
                         self.folder.remove_result(path)
                 if kept is not None:
-                    file.write(_line(kept))
+                    file.write(kept.line())
             self.close()
         self._index()

@@ -3,27 +3,27 @@
 import hashlib
 import os
 
-from saliency_cli.catalog import METHODS
+from saliency_cli.catalog import FILE_KINDS, METHODS
 
 RUN_FILE, MANIFEST = "run.json", "manifest.jsonl"
 REPORT, RESULTS, REPORT_ASSETS = "report.html", "results.csv", "report_files"
 CHANNELS, CHANNEL_PLOT = "channels.csv", "channels.png"
 LOCK, SCRATCH = ".lock", ".partial"
-SHARED_KINDS = ("panel", "tensors")  # one file for all methods
-OWN_NAMES = frozenset({*METHODS, *SHARED_KINDS, REPORT_ASSETS, CHANNEL_PLOT, SCRATCH})  # where pictures go
+STATS_PROGRESS = ".channels.npz"
+_SHARED_KINDS = [name for name, kind in FILE_KINDS.items() if kind.for_all_methods]
+OWN_NAMES = frozenset({*METHODS, *_SHARED_KINDS, REPORT_ASSETS, CHANNEL_PLOT, SCRATCH})  # where pictures go
 
-_EXTENSIONS = {"overlay": "png", "heatmap": "png", "panel": "png", "raw": "npy", "tensors": "safetensors"}
 _NAME_BYTES = 255
 
 
 def result_path(kind: str, method: str, key: str, target_suffix: str) -> str:
     folder, slash, name = key.rpartition("/")
-    ending = f"{target_suffix}.{_EXTENSIONS[kind]}"
+    ending = f"{target_suffix}.{FILE_KINDS[kind].extension}"
     encoded = os.fsencode(name)
     if len(encoded) + len(ending) > _NAME_BYTES:
         ending = f"~{hashlib.sha256(encoded).hexdigest()[:16]}{ending}"
         name = encoded[: _NAME_BYTES - len(ending)].decode(errors="ignore")
-    return f"{kind if kind in SHARED_KINDS else f'{method}/{kind}'}/{folder}{slash}{name}{ending}"
+    return f"{kind if kind in _SHARED_KINDS else f'{method}/{kind}'}/{folder}{slash}{name}{ending}"
 
 
 def thumbnail_path(source_sha256: str) -> str:

@@ -8,16 +8,16 @@ from typing import Any
 from saliency_cli import __version__
 from saliency_cli.errors import UsageError
 from saliency_cli.store import paths
+from saliency_cli.store.card import ModelCard
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.manifest import SCHEMA, refuse_newer
-
-Card = dict[str, Any]  # the resolved model, as plain data; docs/output.md lists the fields
+from saliency_cli.store.manifest import refuse_newer
+from saliency_cli.store.record import SCHEMA
 
 
 @dataclass(frozen=True)
 class RunFile:
     settings: dict[str, Any]
-    card: Card
+    card: ModelCard
     options: dict[str, dict[str, Any]]  # in full, for each method and metric that has run here
     warnings: list[str]
 
@@ -29,7 +29,7 @@ class RunFile:
         try:
             data = json.loads(path.read_bytes())
             refuse_newer(data["schema"], path)
-            return cls(data["settings"], data["model"], data["options"], data["warnings"])
+            return cls(data["settings"], ModelCard(**data["model"]), data["options"], data["warnings"])
         except UsageError:
             raise
         except (ValueError, KeyError, TypeError, OSError) as error:
@@ -43,11 +43,11 @@ class RunFile:
             "versions": {
                 "saliency": __version__,
                 "python": platform.python_version(),
-                **self.card["libraries"],
+                **self.card.libraries,
             },
             "settings": self.settings,
             "options": self.options,
             "warnings": self.warnings,
-            "model": self.card,
+            "model": self.card.model_dump(),
         }
         folder.write(paths.RUN_FILE, json.dumps(data, indent=2, allow_nan=False).encode() + b"\n")

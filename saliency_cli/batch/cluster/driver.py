@@ -1,29 +1,25 @@
 """The run's stages on Ray Data: actors load, explain and save parcels of images, and the driver commits."""
 
 import contextlib
-import logging
 import os
 import pickle
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from saliency_cli import __version__
-from saliency_cli.batch.cluster import worker
+from saliency_cli.batch.cluster import actor
+from saliency_cli.batch.cluster.connection import joined, require_reachable
 from saliency_cli.batch.cluster.pool import Node, Pool, plan_pool
-from saliency_cli.batch.cluster.session import knock, session
-from saliency_cli.batch.job import Recipe, Task
-from saliency_cli.errors import SaliencyError, first_few, gist, import_extra
+from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.errors import SaliencyError, first_few, gist, import_extra, warn
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.manifest import Record
 
 if TYPE_CHECKING:
     from saliency_cli.models.load import LoadedModel
-
-log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 120
 
@@ -32,51 +28,39 @@ _CHECK_SECONDS = 120
 class Cluster:
     pool: Pool
     folder: OutputFolder
+    model: "LoadedModel"
+    on_passes: Callable[[int], None]
 
     @property
     def devices(self) -> str:
         return str(self.pool)
 
-    def process(
-        self,
-        tasks: Sequence[Task],
-        recipe: Recipe,
-        loaded: "LoadedModel",
-        commit: Callable[[list[Record]], None],
-        pulse: Callable[[int], None] | None = None,
-    ) -> None:
-        """As `pipeline.process`. Ray hands over each parcel's outcome once, however often it was tried."""
-        settings = self.pool.settings_for_actor(recipe.settings, self.folder.root)
+    def process(self, items: Sequence[Item], setup: RunSetup) -> Generator[Outcome, None, None]:
+        """Ray hands over each parcel's answer once, however often it was tried."""
+        settings = self.pool.settings_for_actor(setup.settings, self.folder.root)
         warned: set[str] = set()
-        for outcome in self._outcomes(tasks, replace(recipe, settings=settings), loaded):
-            for warning in outcome.warnings:
+        for answer in self._answers(items, replace(setup, settings=settings)):
+            for warning in answer.warnings:
                 if warning not in warned:  # every actor finds the same things to say
                     warned.add(warning)
-                    log.warning("%s", warning)
-            if pulse:
-                pulse(outcome.passes)
-            for records in outcome.images:
-                commit(records)
-            if outcome.error:
-                raise outcome.error
+                    warn(warning)
+            self.on_passes(answer.passes)
+            yield from answer.outcomes
+            if answer.error:
+                raise answer.error
 
-    def _outcomes(
-        self, tasks: Sequence[Task], recipe: Recipe, loaded: "LoadedModel"
-    ) -> Iterator[worker.Outcome]:
+    def _answers(self, items: Sequence[Item], setup: RunSetup) -> Iterator[actor.ParcelResult]:
         import ray.data
 
-        if not tasks:
-            return
-        size = self.pool.parcel_size(len(tasks), recipe.settings)
-        parcels = [worker.pack(tasks[at : at + size]) for at in range(0, len(tasks), size)]
-        model = ray.put(worker.pickle_model(loaded, ray.cloudpickle))
-        import_paths = loaded.import_paths
+        size = self.pool.parcel_size(len(items), setup.settings)
+        parcels = [actor.pack(items[at : at + size]) for at in range(0, len(items), size)]
+        model = ray.put(actor.pickle_model(self.model, ray.cloudpickle))
         dataset = ray.data.from_items(parcels, override_num_blocks=len(parcels))
         dataset.context.enable_progress_bars = False
         dataset.context.execution_no_progress_timeout_s = -1  # one parcel of RISE on a CPU can take hours
         dataset = dataset.map_batches(
-            worker.Worker,
-            fn_constructor_args=(recipe, import_paths, lambda: ray.get(model)),
+            actor.Actor,
+            fn_constructor_args=(setup, self.model.import_paths, lambda: ray.get(model)),
             batch_size=None,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=min(self.pool.actors, len(parcels))),
@@ -85,7 +69,7 @@ class Cluster:
         )
         try:
             for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                yield from map(pickle.loads, batch["outcome"].to_pylist())
+                yield from map(pickle.loads, batch["result"].to_pylist())
         except ray.exceptions.RayError as error:
             raise SaliencyError(
                 f"The Ray job failed ({gist(error)}). The same command resumes; add -v for Ray's log."
@@ -93,19 +77,19 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def connect(settings: Settings, folder: OutputFolder, sample_sources: Sequence[str]) -> Iterator[Cluster]:
+def connect(settings: Settings, folder: OutputFolder, sample_sources: Sequence[str]) -> Iterator[Pool]:
     """Join or start the cluster, and check that its nodes see the folder and these inputs."""
     assert settings.ray
-    knock(settings.ray)
+    require_reachable(settings.ray)
     ray = import_extra("ray", "ray")
     import_extra("ray.data", "ray")
-    with session(ray, settings.ray, settings.verbose):
+    with joined(ray, settings.ray, settings.verbose):
         pool = plan_pool([_node(entry) for entry in ray.nodes() if entry["Alive"]], settings)
         _check_nodes(pool.nodes, folder, sample_sources)
         free = ray.available_resources()
         if free.get("CPU", 0) < pool.cores or free.get("GPU", 0) < pool.on_gpus:
-            log.warning("The Ray cluster is busy. The run starts when there is room for an actor.")
-        yield Cluster(pool, folder)
+            warn("The Ray cluster is busy. The run starts when there is room for an actor.")
+        yield pool
 
 
 def _node(entry: dict[str, Any]) -> Node:
@@ -121,7 +105,7 @@ def _check_nodes(nodes: Sequence[Node], folder: OutputFolder, sources: Sequence[
     token = f"{paths.SCRATCH}/{uuid.uuid4().hex}"
     folder.write(token, b"shared")
     readable = [os.path.abspath(source) for source in sources if os.access(source, os.R_OK)]
-    check = ray.remote(num_cpus=0)(worker.node_check(folder.root, token, readable, __version__))
+    check = ray.remote(num_cpus=0)(actor.node_check(folder.root, token, readable, __version__))
     asked: dict[Any, Node] = {
         check.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(): node
         for node in nodes

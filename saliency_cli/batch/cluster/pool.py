@@ -43,7 +43,7 @@ class Pool:
             "cpu_replicas": cores,
             "workers": cores if settings.workers == "auto" else settings.workers,
         }
-        return settings.model_copy(update=own)
+        return settings.replace(**own)
 
     def parcel_size(self, images: int, settings: Settings) -> int:
         """A parcel is the unit of progress and of retries: small, but enough to keep an actor busy."""

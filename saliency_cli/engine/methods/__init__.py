@@ -1,30 +1,17 @@
-"""Every method is a function of a probe and its options, and returns one raw map per image."""
+"""A method is a function of a probe and its options, named as in the catalog, in any module here.
 
+It returns one raw map per image.
+"""
+
+import importlib
+import pkgutil
 from collections.abc import Callable
 
 from torch import Tensor
 
-from saliency_cli.engine.methods import ablation, attention, cam, gradient, perturbation
+from saliency_cli.catalog import METHODS
 
+_MODULES = [importlib.import_module(found.name) for found in pkgutil.iter_modules(__path__, f"{__name__}.")]
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "gradcam": cam.gradcam,
-    "gradcampp": cam.gradcampp,
-    "xgradcam": cam.xgradcam,
-    "hirescam": cam.hirescam,
-    "layercam": cam.layercam,
-    "eigencam": cam.eigencam,
-    "eigengradcam": cam.eigengradcam,
-    "scorecam": cam.scorecam,
-    "ablationcam": ablation.ablationcam,
-    "finercam": cam.finercam,
-    "saliency": gradient.saliency,
-    "inputxgrad": gradient.inputxgrad,
-    "smoothgrad": gradient.smoothgrad,
-    "integratedgradients": gradient.integratedgradients,
-    "guidedbackprop": gradient.guidedbackprop,
-    "guidedgradcam": gradient.guidedgradcam,
-    "occlusion": perturbation.occlusion,
-    "rise": perturbation.rise,
-    "rollout": attention.rollout,
-    "random": perturbation.random,
+    name: vars(module)[name] for module in _MODULES for name in METHODS if name in vars(module)
 }

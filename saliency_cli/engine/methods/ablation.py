@@ -5,7 +5,7 @@ from torch import Tensor
 
 from saliency_cli.engine.methods.cam import weighted
 from saliency_cli.engine.methods.replay import Recording
-from saliency_cli.engine.methods.sweeps import once_for_all_targets
+from saliency_cli.engine.methods.sweeps import once_for_all_targets, per_channel
 from saliency_cli.engine.probe import Probe
 
 _HELD_BY_A_PASS = 4  # a full pass holds at least this many times its input
@@ -19,9 +19,9 @@ def ablationcam(probe: Probe) -> Tensor:
         scores = _by_replay(probe, row, removed)
         if scores is None:
             scores = _by_full_passes(probe, row, removed)
-        whole = scores[0]
+        whole = scores[:, :1]
         falls = (whole - scores) / whole.abs().masked_fill(whole == 0, 1)
-        return falls[alive.cumsum(0) * alive].T
+        return per_channel(falls, alive)
 
     return weighted(once_for_all_targets(probe, weights), probe.activations)
 
@@ -42,18 +42,18 @@ def _without(probe: Probe, output: Tensor, removed: Tensor) -> Tensor:
 def _by_full_passes(probe: Probe, row: int, removed: Tensor) -> Tensor:
     def scores(part: Tensor) -> Tensor:
         copies = torch.stack([probe.inputs[row]] * len(part))
-        return probe.aim_all(probe.evaluate_edited(copies, lambda output: _without(probe, output, part)), row)
+        return probe.scores(probe.evaluate_edited(copies, lambda output: _without(probe, output, part)), row)
 
-    return torch.cat([scores(part) for part in removed.split(probe.chunk)])
+    return torch.cat([scores(part) for part in removed.split(probe.chunk)], dim=1)
 
 
 def _by_replay(probe: Probe, row: int, removed: Tensor) -> Tensor | None:
-    recording, outputs = Recording(), []
+    recording, seen = Recording(), []
 
     def halve(output: Tensor) -> Tensor:
         # The recording is made with half the channels gone. A replay with all of them must then find
-        # its way back to the shared pass's logits, which it cannot if it missed a path. The check is free.
-        outputs.append(output)
+        # its way back to the shared pass's outputs, which it cannot if it missed a path. The check is free.
+        seen.append(output)
         return recording.start(output * (_channel_numbers(probe, output) % 2))
 
     with recording:
@@ -61,18 +61,18 @@ def _by_replay(probe: Probe, row: int, removed: Tensor) -> Tensor | None:
     if not recording.reaches(result):
         return None
     rows = max(probe.chunk, probe.chunk * _HELD_BY_A_PASS * probe.inputs[row].numel() // recording.elements)
-    expected = probe.logits[row]
+    expected = probe.outputs[row]
     scores: list[Tensor] = []
     tolerance = recording.tolerance * expected.abs().max()
     for part in removed.split(rows):
         try:
-            logits = recording.replay(_without(probe, outputs[-1], part)[:, None], result)[:, 0]
+            outputs = recording.replay(_without(probe, seen[-1], part)[:, None], result)[:, 0]
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError):  # a call that vmap cannot batch
             return None
-        if not scores and not (logits[0] - expected).abs().max() <= tolerance:
+        if not scores and not (outputs[0] - expected).abs().max() <= tolerance:
             return None
-        scores.append(probe.aim_all(logits, row))
-        probe.pulse(1)
-    return torch.cat(scores)
+        scores.append(probe.scores(outputs, row))
+        probe.count_passes(1)
+    return torch.cat(scores, dim=1)

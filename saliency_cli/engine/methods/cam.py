@@ -1,11 +1,14 @@
 """Class activation maps: a layer's channels, weighted and summed."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from saliency_cli.engine.methods.sweeps import once_for_all_targets
+from saliency_cli.engine.methods.sweeps import once_for_all_targets, per_channel
 from saliency_cli.engine.probe import Probe
 from saliency_cli.engine.spatial import resized, spread
+from saliency_cli.tasks.classify import ClassObjective
 
 
 def weighted(weights: Tensor, activations: Tensor) -> Tensor:
@@ -46,27 +49,20 @@ def eigengradcam(probe: Probe) -> Tensor:
 def _first_component(values: Tensor) -> Tensor:
     cells = values.flatten(2).mT
     cells = cells - cells.mean(1, keepdim=True)
-    # One NaN would make the SVD raise for the whole batch. It returns through the sign, in its own row.
+    broken = ~cells.isfinite().flatten(1).all(1, keepdim=True)  # one NaN would fail the whole batch's SVD
     left, sizes, _ = torch.linalg.svd(cells.nan_to_num(0, 0, 0), full_matrices=False)
     component = left[:, :, 0] * sizes[:, :1]
     agreement = (component * cells.sum(2)).sum(1, keepdim=True)
     # After a plain LayerNorm the channel sum is rounding noise. The sign then puts the longer tail on top.
     undecided = agreement.abs() < 1e-3 * sizes[:, :1] ** 2
     agreement = torch.where(undecided, (component**3).sum(1, keepdim=True), agreement)
-    component = torch.where(agreement < 0, -component, component) + 0 * agreement
+    component = torch.where(agreement < 0, -component, component).masked_fill(broken, torch.nan)
     return component.relu().reshape(len(values), *values.shape[2:])
 
 
 def finercam(probe: Probe, rivals: int, strength: float) -> Tensor:
-    own = probe.classes[:, None]
-    distance = (probe.logits - probe.logits.gather(1, own)).abs().scatter(1, own, -1.0)
-    nearest = distance.argsort(dim=1, stable=True)[:, 1 : rivals + 1]
-
-    def margin(logits: Tensor) -> Tensor:
-        theirs = logits.gather(1, nearest)
-        # Taken from every logit, so that it cancels in a contrast, which names its own rival.
-        return probe.score_of(logits - strength * (theirs.softmax(1) * theirs).sum(1, keepdim=True))
-
+    assert isinstance(probe.objective, ClassObjective)
+    margin = partial(probe.objective.margin, rivals=rivals, strength=strength)
     return weighted(probe.layer_gradients_of(margin).flatten(2).mean(2), probe.activations)
 
 
@@ -81,9 +77,7 @@ def scorecam(probe: Probe) -> Tensor:
             masks = resized(part, image.shape[1:], align_corners=True)
             masks = masks - spread(masks.flatten(1).amin(1), masks)
             masks = masks / spread(masks.flatten(1).amax(1) + 1e-8, masks)
-            found.append(probe.aim_all(probe.evaluate(image * masks[:, None]), row))
-        return torch.cat(found)[varies.cumsum(0) * varies].T
+            found.append(probe.scores(probe.evaluate(image * masks[:, None]), row))
+        return per_channel(torch.cat(found, dim=1), varies)
 
-    weights = once_for_all_targets(probe, scores).softmax(1)
-    # A class against itself scores zero under every mask, which the softmax would turn into equal weights.
-    return weighted(weights * (probe.score != 0)[:, None], probe.activations)
+    return weighted(once_for_all_targets(probe, scores).softmax(1), probe.activations)

@@ -57,9 +57,10 @@ def integratedgradients(probe: Probe, steps: int, baseline: str) -> Tensor:
             mean_gradient += (spread(weight, path) * gradients).sum(0)
         maps.append((path[0] * mean_gradient).sum(0))
         # An exact integral would sum to the rise in the score.
-        rise = probe.score[row] - probe.aim(probe.evaluate(start[None]), row)[0]
+        score = probe.objective.of(row).score
+        [rise] = score(probe.outputs[row : row + 1]) - score(probe.evaluate(start[None]))
         errors.append(torch.where(path.any(), (maps[-1].sum() - rise).abs() / rise.abs().clamp_min(1e-6), 0))
-    probe.note("completeness_error", torch.stack(errors))
+    probe.notes["completeness_error"] = torch.stack(errors)
     return torch.stack(maps)
 
 

@@ -21,15 +21,15 @@ def occlusion(probe: Probe, patch: int, stride: int) -> Tensor:
         return [slice(start, start + width) for start in range(0, side - width + step, step)]
 
     def falls(row: int) -> Tensor:
-        image, whole = probe.inputs[row], probe.aim_all(probe.logits[row : row + 1], row)
-        total, covered = image.new_zeros(whole.shape[1], *size), image.new_zeros(size)
+        image, whole = probe.inputs[row], probe.scores(probe.outputs[row : row + 1], row)
+        total, covered = image.new_zeros(len(whole), *size), image.new_zeros(size)
         windows = itertools.product(*map(spans, size))
         while part := list(itertools.islice(windows, probe.chunk)):
             hidden = image.new_zeros(len(part), *size)
             for index, window in enumerate(part):
                 hidden[index][window] = 1
-            fall = whole - probe.aim_all(probe.evaluate(image * (1 - hidden[:, None])), row)
-            total += torch.tensordot(fall.T, hidden, 1)
+            fall = whole - probe.scores(probe.evaluate(image * (1 - hidden[:, None])), row)
+            total += torch.tensordot(fall, hidden, 1)
             covered += hidden.sum(0)
         return total / covered.clamp_min(1)
 
@@ -42,8 +42,8 @@ def rise(probe: Probe, masks: int, grid: int, keep: float) -> Tensor:
         total = covered = image.new_zeros(())
         for done in range(0, masks, probe.chunk):
             shown = _rise_masks(rng, min(probe.chunk, masks - done), image, grid, keep)
-            probabilities = probe.probabilities_of(probe.evaluate(image * shown[:, None]))
-            total = total + torch.tensordot(probe.aim_all(probabilities, row).T, shown, 1)
+            confidences = probe.confidences(probe.evaluate(image * shown[:, None]), row)
+            total = total + torch.tensordot(confidences, shown, 1)
             covered = covered + shown.sum(0)
         # The paper divides by the expected coverage, which leaves the masks' own noise in the map.
         return total / covered.clamp_min(1e-12)

@@ -1,4 +1,4 @@
-"""Where models come from. Each source has a `build(name, request) -> Built`."""
+"""Where models come from. Each source has a `build(name, request) -> SourceModel`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,14 +11,14 @@ from saliency_cli.settings import Settings
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildOptions:
     settings: Settings
     published: str | None  # "auto" or a weights name; None asks for the bare architecture
     checkpoint: Checkpoint | None  # what the caller is about to load into it
 
 
 @dataclass
-class Built:
+class SourceModel:
     module: nn.Module
     preprocessing: Preprocessing
     class_names: list[str] = field(default_factory=list)

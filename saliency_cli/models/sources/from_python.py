@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import logging
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -12,16 +11,14 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from saliency_cli.errors import SaliencyError, UsageError, first_few, nearest
-from saliency_cli.models.classifier import private_copy
+from saliency_cli.errors import SaliencyError, UsageError, first_few, nearest, warn
+from saliency_cli.models.copies import private_copy
 from saliency_cli.models.fitting import first_convolution
 from saliency_cli.models.preprocessing import IMAGENET, from_timm_config, greyed
-from saliency_cli.models.sources import Built, Request
-
-log = logging.getLogger(__name__)
+from saliency_cli.models.sources import BuildOptions, SourceModel
 
 
-def build(name: str, request: Request) -> Built:
+def build(name: str, request: BuildOptions) -> SourceModel:
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise UsageError(f"Expected py:FILE.py:FACTORY or py:MODULE:FACTORY, not 'py:{name}'.")
@@ -50,7 +47,7 @@ def build(name: str, request: Request) -> Built:
     how = from_timm_config(config) if isinstance(config, dict) else IMAGENET
     if first_convolution(module) is None and len(request.settings.mean) == 1:
         how = greyed(how)  # nothing else tells how many channels it takes
-    return Built(module, how, preprocessing_is_a_guess=True, import_paths=[folder])
+    return SourceModel(module, how, preprocessing_is_a_guess=True, import_paths=[folder])
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -79,7 +76,7 @@ def _call(factory: nn.Module | Callable[[], object], name: str) -> nn.Module:
 def _warn_if_random(model: nn.Module, again: nn.Module, name: str) -> None:
     pairs = zip(model.named_parameters(), again.parameters(), strict=False)
     if drawn := [key for (key, one), other in pairs if not torch.equal(one, other)]:
-        log.warning(
+        warn(
             f"{name}() leaves weights random ({first_few(drawn, 2)}), so its maps say nothing of a trained "
             "model. Give --weights a checkpoint file, or load one in the factory."
         )

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from saliency_cli.classes import names_from_data
 from saliency_cli.errors import UsageError, import_extra, nearest
+from saliency_cli.inputs.classes import names_from_data
 from saliency_cli.models import hub
 from saliency_cli.models.preprocessing import from_timm_config
-from saliency_cli.models.sources import Built, Request
+from saliency_cli.models.sources import BuildOptions, SourceModel
 
 
 def names() -> list[str]:
     return import_extra("timm", "timm").list_models()
 
 
-def build(name: str, request: Request) -> Built:
+def build(name: str, request: BuildOptions) -> SourceModel:
     if "/" in name:
         return build_from_repo(name.removeprefix("hf-hub:").removeprefix("hf_hub:"), request)
     timm = import_extra("timm", "timm")
@@ -33,10 +33,10 @@ def build(name: str, request: Request) -> Built:
     return _create(name, config, options, repo, request)
 
 
-def build_from_repo(repo: str, request: Request) -> Built:
+def build_from_repo(repo: str, request: BuildOptions) -> SourceModel:
     saved = hub.read_config(repo)
     if "architecture" not in saved:
-        raise UsageError(f"{repo} is not in timm's format. Try --model hf:{repo}")
+        raise UsageError(f"{repo} is not in timm's format. Try `--model hf:{repo}`")
     config = {**saved.get("pretrained_cfg", {})}
     config |= {key: saved[key] for key in ("num_classes", "label_names") if key in saved}
     options = {
@@ -48,8 +48,8 @@ def build_from_repo(repo: str, request: Request) -> Built:
 
 
 def _create(
-    name: str, config: dict[str, Any], options: dict[str, Any], repo: str | None, request: Request
-) -> Built:
+    name: str, config: dict[str, Any], options: dict[str, Any], repo: str | None, request: BuildOptions
+) -> SourceModel:
     timm = import_extra("timm", "timm")
     if request.published and config.get("num_classes") == 0:
         raise UsageError(f"{name} has no trained head: it gives features, not classes. Choose a classifier.")
@@ -65,7 +65,7 @@ def _create(
     elif subset := timm.data.infer_imagenet_subset(module):
         info = timm.data.ImageNetInfo(subset)
         class_names = [info.index_to_description(index) for index in range(info.num_classes())]
-    built = Built(module, from_timm_config(config), class_names, libraries=("timm",))
+    built = SourceModel(module, from_timm_config(config), class_names, libraries=("timm",))
     if config.get("crop_mode") == "border":
         built.notes.append("timm pads photos for this model. --fit pad does the same.")
     return built

@@ -14,7 +14,7 @@ from torchvision import models
 from saliency_cli.errors import SaliencyError, UsageError, gist, nearest
 from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.models.preprocessing import resized
-from saliency_cli.models.sources import Built, Request
+from saliency_cli.models.sources import BuildOptions, SourceModel
 
 PATIENCE_SECONDS = 8.0  # without a new byte
 
@@ -27,7 +27,7 @@ def names() -> list[str]:
     return models.list_models(module=models)
 
 
-def build(name: str, request: Request) -> Built:
+def build(name: str, request: BuildOptions) -> SourceModel:
     name = name.lower()
     if name not in names():
         raise UsageError(
@@ -49,10 +49,12 @@ def build(name: str, request: Request) -> Built:
         module = models.get_model(name, weights=weights, progress=False)
     except Exception as error:
         raise SaliencyError(f"{path} is damaged ({gist(error)}). Delete it and run again.") from error
-    return Built(module, _preprocessing(weights), list(weights.meta["categories"]), published=weights.name)
+    return SourceModel(
+        module, _preprocessing(weights), list(weights.meta["categories"]), published=weights.name
+    )
 
 
-def _bare(name: str, oldest: Any, request: Request) -> Built:
+def _bare(name: str, oldest: Any, request: BuildOptions) -> SourceModel:
     """With the oldest weights' preprocessing, which is what most training scripts use."""
     how, checkpoint = _preprocessing(oldest), request.checkpoint
     tensors = dict(checkpoint.tensors()) if checkpoint else {}
@@ -72,7 +74,7 @@ def _bare(name: str, oldest: Any, request: Request) -> Built:
         if rescales:
             notes.append("Assumed transform_input=True, as when fine-tuning torchvision's weights.")
     module = models.get_model(name, **options)
-    return Built(module, how, list(oldest.meta["categories"]), notes=notes)
+    return SourceModel(module, how, list(oldest.meta["categories"]), notes=notes)
 
 
 def _preprocessing(weights: Any) -> Preprocessing:

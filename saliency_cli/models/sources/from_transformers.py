@@ -1,6 +1,5 @@
 """Hugging Face image classifiers, from the Hub or a folder. Code that comes with a model is never run."""
 
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,20 +10,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from saliency_cli.errors import SaliencyError, UsageError, first_few, import_extra
+from saliency_cli.errors import SaliencyError, UsageError, first_few, import_extra, warn
 from saliency_cli.imaging.geometry import Preprocessing, model_input, place
 from saliency_cli.models import hub
 from saliency_cli.models.preprocessing import IMAGENET, resized
-from saliency_cli.models.sources import Built, Request, from_timm
-
-log = logging.getLogger(__name__)
+from saliency_cli.models.sources import BuildOptions, SourceModel, from_timm
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _CONVNEXT_WARPS_FROM = 384  # pixels
 _MOST_MEAN_DIFFERENCE = 2 / 255
 
 
-def build(name: str, request: Request) -> Built:
+def build(name: str, request: BuildOptions) -> SourceModel:
     repo = str(Path(name).expanduser()) if name.startswith("~") else name
     saved = hub.read_config(repo)
     if not saved:
@@ -36,7 +33,7 @@ def build(name: str, request: Request) -> Built:
         if saved.get("model_type") not in transformers.CONFIG_MAPPING:
             raise SaliencyError(
                 f"transformers does not know {repo}'s architecture, and a model's own code is never run. "
-                "Upgrade transformers, or load it yourself in a factory: --model py:FILE.py:FACTORY"
+                "Upgrade transformers, or load it yourself in a factory: `--model py:FILE.py:FACTORY`"
             )
         config = _local_first(transformers.AutoConfig, repo)
         module = _classifier(transformers.AutoModelForImageClassification, repo, config, request)
@@ -46,7 +43,7 @@ def build(name: str, request: Request) -> Built:
         else:
             how = resized(IMAGENET, tuple(np.atleast_1d(getattr(config, "image_size", 224)).tolist()))
     class_names = [str(config.id2label[index]) for index in sorted(config.id2label)]
-    return Built(
+    return SourceModel(
         module,
         how,
         [] if all(re.fullmatch(r"LABEL_\d+", label) for label in class_names) else class_names,
@@ -56,7 +53,7 @@ def build(name: str, request: Request) -> Built:
     )
 
 
-def _classifier(auto: Any, repo: str, config: Any, request: Request) -> torch.nn.Module:
+def _classifier(auto: Any, repo: str, config: Any, request: BuildOptions) -> torch.nn.Module:
     if type(config) not in auto._model_mapping:
         raise UsageError(f"{repo} is a {config.model_type} model, not an image classifier.")
     if request.published is None:
@@ -115,7 +112,7 @@ def _preprocessing(processor: Any) -> Preprocessing:
     photo = Image.fromarray((127.5 + 127.5 * np.sin(ramps)).astype(np.uint8))
     ours, theirs = model_input(photo, place(photo.size, how), how) / 255, processed(photo)
     if ours.shape != theirs.shape or np.abs(theirs * std + mean - ours).mean() > _MOST_MEAN_DIFFERENCE:
-        log.warning(
+        warn(
             f"The model's image processor does something other than: {how}. Predictions may differ from "
             "transformers'. --resize, --input-size and --fit adjust it."
         )

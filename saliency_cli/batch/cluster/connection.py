@@ -1,28 +1,27 @@
 """Joining a Ray cluster, or starting a private one, without Ray taking over the console or the signals."""
 
 import contextlib
+import importlib
 import logging
 import os
 import signal
 import socket
 import threading
 from collections.abc import Iterator
+from functools import reduce
 from types import ModuleType
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
-from saliency_cli.errors import SaliencyError, UsageError, gist
+from saliency_cli.errors import SaliencyError, UsageError, gist, warn
 from saliency_cli.host import usable_cores
-
-log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5
 _STDERR = 2
 
 
 @contextlib.contextmanager
-def session(ray: ModuleType, address: str, verbose: bool) -> Iterator[None]:
+def joined(ray: ModuleType, address: str, verbose: bool) -> Iterator[None]:
     if ray.is_initialized():  # by a Python caller, who keeps it
         if address != "auto":
             raise UsageError("This process is already connected to Ray. Give ray='auto' to use that cluster.")
@@ -30,11 +29,13 @@ def session(ray: ModuleType, address: str, verbose: bool) -> Iterator[None]:
         return
     with contextlib.ExitStack() as stack:
         # Ray Data keeps usage figures of its own, for which it queries a Prometheus server.
-        stack.enter_context(mock.patch.dict(os.environ, RAY_DATA_USAGE_DISABLED="1"))
+        stack.enter_context(_environment(RAY_DATA_USAGE_DISABLED="1"))
         stack.enter_context(_notices_as_warnings(verbose))
         stack.callback(ray.shutdown)
         try:
             _init(ray, address, verbose)
+        except SaliencyError:
+            raise
         except Exception as error:
             raise SaliencyError(
                 f"Cannot use Ray at {address!r} ({gist(error)}). Add -v for Ray's log."
@@ -49,7 +50,7 @@ def _init(ray: ModuleType, address: str, verbose: bool) -> None:
         if handler is not None and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, handler)  # Ray's would change our exit code
         # A port that is open but not Ray's would be tried twenty times.
-        stack.enter_context(mock.patch("ray._private.ray_constants.NUM_REDIS_GET_RETRIES", 2))
+        stack.enter_context(_replaced("ray_constants.NUM_REDIS_GET_RETRIES", 2))
         if not verbose:
             options["logging_level"] = logging.CRITICAL
             stack.enter_context(_quiet_start())
@@ -65,7 +66,7 @@ def _quiet_start() -> Iterator[None]:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     console = os.dup(_STDERR)
     try:
-        with open(os.devnull, "wb") as nowhere, mock.patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL="fatal"):
+        with open(os.devnull, "wb") as nowhere, _environment(RAY_BACKEND_LOG_LEVEL="fatal"):
             os.dup2(nowhere.fileno(), _STDERR)
             yield
     finally:
@@ -77,17 +78,17 @@ def _notices_as_warnings(whole: bool) -> contextlib.AbstractContextManager[objec
     """Ray would print a coloured paragraph for each dead worker and each retry, and on stdout."""
     seen: set[str] = set()
 
-    def warn(notice: dict[str, Any], *_: object, **__: object) -> None:
+    def relay(notice: dict[str, Any], *_: object, **__: object) -> None:
         text = " ".join(notice["lines"]).strip(" .\n")
         text = text if whole else text.split(". ")[0]
         if text not in seen:
             seen.add(text)
-            log.warning("Ray: %s.", text)
+            warn(f"Ray: {text}.")
 
-    return mock.patch("ray._private.worker.print_to_stdstream", warn, create=True)
+    return _replaced("worker.print_to_stdstream", relay)
 
 
-def knock(address: str) -> None:
+def require_reachable(address: str) -> None:
     """Ray itself goes on trying a dead address for minutes."""
     if address in ("local", "auto"):
         return
@@ -104,20 +105,50 @@ def knock(address: str) -> None:
     except OSError as error:
         raise SaliencyError(
             f"No Ray cluster answers at {address} ({error.strerror or error}). "
-            "Start one with `ray start --head`, or give --ray local."
+            "Start one with `ray start --head`, or give `--ray local`."
         ) from error
 
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
     """Ray nodes started inside this block listen on loopback and contact nothing outside."""
-    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with (
-        mock.patch.dict(os.environ, environment),
+        _environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
         # The same switch, which this process has read already. On, Ray seeks its address by way of 8.8.8.8.
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        _replaced("ray_constants.ENABLE_RAY_CLUSTER", False),
         # With the dashboard and usage reports off, this process would still start, only to ask the clouds'
         # metadata services where it is. Ray has no setting against that.
-        mock.patch("ray._private.node.Node.start_api_server"),
+        _replaced("node.Node.start_api_server", lambda *_, **__: None),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _replaced(private_name: str, value: object) -> Iterator[None]:
+    """Ray has no setting for these. Going on without one could break the promise to stay on loopback."""
+    module, *owners, name = private_name.split(".")
+    try:
+        owner = reduce(getattr, owners, importlib.import_module(f"ray._private.{module}"))
+        before = getattr(owner, name)
+    except (ImportError, AttributeError) as error:
+        raise SaliencyError(
+            f"This version of Ray has no ray._private.{private_name}. "
+            "In the saliency-cli checkout, install one that is supported: pip install '.[ray]'"
+        ) from error
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

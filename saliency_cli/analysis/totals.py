@@ -4,10 +4,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from saliency_cli.catalog import METRICS
-from saliency_cli.store.manifest import Record
+from saliency_cli.store.record import NamedClass, Record, Result, split
+from saliency_cli.targets import keyword_target
 
 _Z = 1.959964
 _STUDENT = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}  # where the series in `_student` is too rough
@@ -27,12 +28,12 @@ class Score(NamedTuple):
 
 def current(records: Sequence[Record]) -> list[Record]:
     """Of one image's records, oldest first, those made from the file as it was last read."""
-    return [record for record in records if record.get("source_sha256") == records[-1].get("source_sha256")]
+    return [record for record in records if record.source_sha256 == records[-1].source_sha256]
 
 
-def truth_of(records: Sequence[Record]) -> dict[str, Any] | None:
+def truth_of(results: Sequence[Result]) -> NamedClass | None:
     """A later run without --truth does not take away what an earlier one knew."""
-    return next((record["truth"] for record in reversed(records) if record.get("truth")), None)
+    return next((result.truth for result in reversed(results) if result.truth), None)
 
 
 def wilson(hits: float, count: int) -> tuple[float, float]:
@@ -62,12 +63,12 @@ class _Sample:
 
     def interval(self, metric: str, target: str) -> tuple[float, float]:
         """Cut to the values that the metric can take, which are all that one image rules out."""
-        if metric == "pointing":
+        if METRICS[metric].hit_or_miss:
             return wilson(min(max(self.mean, 0), 1) * self.count, self.count)
         freedom = self.count - 1
         reach = _student(freedom) * math.sqrt(self.squares / freedom / self.count) if freedom else math.inf
-        is_difference = target == "contrast" and metric in ("deletion", "insertion")
-        least = -1.0 if is_difference or metric == "randomisation" else 0.0
+        is_difference = (keyword := keyword_target(target)) and keyword.is_difference
+        least = -1.0 if is_difference and METRICS[metric].follows_confidence else float(METRICS[metric].least)
         return max(self.mean - reach, min(least, self.mean)), min(self.mean + reach, max(1.0, self.mean))
 
 
@@ -86,21 +87,26 @@ class Totals:
         """Count one image."""
         if not records:
             return
-        done = [record for record in records if record["status"] == "ok"]
+        done, failures = split(records)
         self.images += 1
-        self.failed += len(done) < len(records)
+        self.failed += bool(failures)
         if truth := truth_of(done):
-            true, predicted = truth["class_index"], done[-1]["prediction"]["class_index"]
+            true, predicted = truth.class_index, done[-1].prediction.class_index
             self.labelled += 1
             self.correct += true == predicted
             self.confusion[true, predicted] += 1
         for record in done:
-            self.flags.update(record["flags"])
-            if "no_contrast" in record["flags"]:
+            self.flags.update(record.flags)
+            if record.is_empty:
                 continue  # there is no map to score
-            for metric, value in record["metrics"].items():
+            for metric, value in record.metrics.items():
                 if metric in METRICS:
-                    self._samples[metric, record["target"], record["method"]].add(value)
+                    self._samples[metric, record.target, record.method].add(value)
+
+    @property
+    def unexpected_flags(self) -> Counter[str]:
+        """Without the contrast maps of right predictions, which are blank by definition."""
+        return self.flags - Counter(blank=self.flags["no_contrast"], no_contrast=self.flags["no_contrast"])
 
     @property
     def accuracy(self) -> float | None:

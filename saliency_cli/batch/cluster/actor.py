@@ -15,33 +15,33 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from saliency_cli.batch.job import Recipe, Task
-from saliency_cli.errors import SaliencyError, gist
+from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.engine.request import Request
+from saliency_cli.errors import SaliencyError, gist, with_flags
 from saliency_cli.host import keep_freed_memory
 from saliency_cli.imaging.decode import silence_decoders
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.manifest import Record
 
 if TYPE_CHECKING:  # the driver should learn of an absent cluster without waiting for torch
-    from saliency_cli.engine.stage import ExplainStage
+    from saliency_cli.batch.stages.pipeline import Pipeline
     from saliency_cli.models.load import LoadedModel
 
 _ATTEMPTS = 3
 
 
 @dataclass
-class Outcome:
+class ParcelResult:
     """All that a parcel sends back to the driver."""
 
-    images: list[list[Record]] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     passes: int = 0
     error: SaliencyError | None = None
 
 
-def pack(tasks: Sequence[Task]) -> dict[str, bytes]:
-    return {"tasks": zlib.compress(pickle.dumps((uuid.uuid4().hex, tasks)), 1)}
+def pack(items: Sequence[Item]) -> dict[str, bytes]:
+    return {"items": zlib.compress(pickle.dumps((uuid.uuid4().hex, items)), 1)}
 
 
 def pickle_model(loaded: "LoadedModel", cloudpickle: ModuleType) -> bytes:
@@ -60,28 +60,31 @@ def pickle_model(loaded: "LoadedModel", cloudpickle: ModuleType) -> bytes:
         ) from error
 
 
-class Worker(logging.Handler):
-    """One actor. It is also the handler that collects the library's warnings for the driver."""
+class Actor(logging.Handler):
+    """It is also the handler that collects the library's warnings for the driver."""
 
-    def __init__(self, recipe: Recipe, import_paths: Sequence[str], fetch_model: Callable[[], bytes]) -> None:
+    def __init__(
+        self, setup: RunSetup, import_paths: Sequence[str], fetch_model: Callable[[], bytes]
+    ) -> None:
         super().__init__(logging.WARNING)
-        self._recipe, self._fetch_model = recipe, fetch_model
-        self._outcome = Outcome()
+        self._setup, self._fetch_model = setup, fetch_model
+        self._result = ParcelResult()
         sys.path[:0] = import_paths
         keep_freed_memory()
         silence_decoders()
         logging.getLogger("saliency_cli").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._outcome.warnings.append(record.getMessage())
+        self._result.warnings.append(with_flags(record))
 
-    def _pulse(self, passes: int) -> None:
-        self._outcome.passes += passes
+    def _count_passes(self, passes: int) -> None:
+        self._result.passes += passes
 
     @cached_property
-    def _stage(self) -> "ExplainStage":
-        """Built on first use: an error in the constructor would reach the user as a dead actor."""
-        from saliency_cli.engine.stage import ExplainStage
+    def _pipeline(self) -> "Pipeline":
+        """SourceModel on first use: an error in the constructor would reach the user as a dead actor."""
+        from saliency_cli.batch.model import engine_for
+        from saliency_cli.batch.stages.pipeline import Pipeline
 
         pickled = self._fetch_model()
         try:
@@ -91,35 +94,34 @@ class Worker(logging.Handler):
                 f"Node {os.uname().nodename} cannot rebuild the model ({gist(error)}). "
                 "Every node needs the packages and files that the model imports."
             ) from error
-        return ExplainStage(loaded, self._recipe.settings, self._pulse)
+        return Pipeline(engine_for(loaded, self._setup.settings, Request(), self._count_passes))
 
     @contextlib.contextmanager
-    def _attempt(self, name: str, tasks: Sequence[Task]) -> Iterator[None]:
+    def _attempt(self, name: str, items: Sequence[Item]) -> Iterator[None]:
         """Count a parcel's attempts on disk: Ray would retry for ever one that kills every worker."""
-        folder = OutputFolder(self._recipe.settings.output)
+        folder = OutputFolder(self._setup.settings.output)
         tally = folder.root / paths.SCRATCH / name
         with folder.writing(), tally.open("ab") as file:
             file.write(b".")
             if file.tell() > _ATTEMPTS:
                 raise SaliencyError(
-                    f"Workers died {_ATTEMPTS} times on the images from {tasks[0].key} to {tasks[-1].key}. "
+                    f"Workers died {_ATTEMPTS} times on the images from {items[0].key} to {items[-1].key}. "
                     "If they ran out of memory, lower --batch-size or --max-pixels. The same command resumes."
                 )
         yield
         tally.unlink(missing_ok=True)
 
     def __call__(self, parcels: Any) -> dict[str, list[bytes]]:
-        from saliency_cli.batch import pipeline
-
-        outcome = self._outcome = Outcome()
+        result = self._result = ParcelResult()
         try:
-            for parcel in parcels["tasks"].to_pylist():
-                name, tasks = pickle.loads(zlib.decompress(parcel))
-                with self._attempt(name, tasks):
-                    pipeline.process(tasks, self._recipe, self._stage, outcome.images.append)
+            for parcel in parcels["items"].to_pylist():
+                name, items = pickle.loads(zlib.decompress(parcel))
+                with self._attempt(name, items):
+                    for outcome in self._pipeline.process(items, self._setup):
+                        result.outcomes.append(outcome)
         except SaliencyError as error:  # as a value it keeps its exit code, and the finished images count
-            outcome.error = error
-        return {"outcome": [pickle.dumps(outcome)]}
+            result.error = error
+        return {"result": [pickle.dumps(result)]}
 
 
 def node_check(output: Path, token: str, sources: Sequence[str], version: str) -> Callable[[], str | None]:

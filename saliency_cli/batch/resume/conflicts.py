@@ -1,20 +1,21 @@
 """Whether new settings, or a newly loaded model, may add to the results in an output folder."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from saliency_cli import catalog
-from saliency_cli.batch.plan import file_sha256
-from saliency_cli.classes import read_classes
+from saliency_cli.batch.resume.plan import file_sha256
 from saliency_cli.errors import UsageError, counted
+from saliency_cli.inputs.classes import read_classes
 from saliency_cli.settings import Scope, Settings, about
-from saliency_cli.store.manifest import Manifest, Record
-from saliency_cli.store.runfile import Card, RunFile
+from saliency_cli.store.card import ModelCard
+from saliency_cli.store.manifest import Manifest
+from saliency_cli.store.record import Record, Result
+from saliency_cli.store.runfile import RunFile
 
-_PICTURES = {"overlay", "heatmap", "panel"}
+_PICTURES = {name for name, kind in catalog.FILE_KINDS.items() if kind.is_picture}
 
 
 class Conflict(NamedTuple):
@@ -29,12 +30,12 @@ def remainder(record: Record, found: Sequence[Conflict]) -> Record | None:
     if not all(conflict.pictures_only for conflict in bearing):
         return None
     gone = _PICTURES if bearing else ()
-    return record | {"files": {kind: path for kind, path in record["files"].items() if kind not in gone}}
+    return record.replace(files={kind: path for kind, path in record.files.items() if kind not in gone})
 
 
 def loss(found: Sequence[Conflict], manifest: Manifest) -> str:
     """What --overwrite deletes, in words."""
-    records = (record for record in manifest if record["status"] == "ok")
+    records = (record for record in manifest if isinstance(record, Result))
     maps = counted(sum(any(conflict.outdates(record) for conflict in found) for record in records), "map")
     return f"the pictures of {maps}" if all(conflict.pictures_only for conflict in found) else maps
 
@@ -46,20 +47,22 @@ def same_model_without_loading(settings: Settings, recorded: RunFile) -> bool:
         return False
     if any(_changed_settings(settings, recorded, Scope.MODEL)):
         return False
-    if settings.classes and read_classes(settings.classes) != recorded.card["classes"]:
+    if settings.classes and read_classes(settings.classes) != recorded.card.classes:
         return False
-    weights = recorded.card["weights"]
-    is_published = weights["source"].startswith("hf:") or not weights["file_sha256"]
-    return is_published or weights["file_sha256"] == file_sha256(os.path.expanduser(settings.weights))
+    weights = recorded.card.weights
+    is_published = weights.source.startswith("hf:") or not weights.file_sha256
+    return is_published or weights.file_sha256 == file_sha256(os.path.expanduser(settings.weights))
 
 
-def conflicts(settings: Settings, card: Card, recorded: RunFile, manifest: Manifest) -> list[Conflict]:
+def check(
+    settings: Settings, card: ModelCard, recorded: RunFile | None, manifest: Manifest
+) -> list[Conflict]:
     """The differences that bear on a result in the folder. Unless it may be overwritten, any is an error."""
-    differences = [*_in_model(card, recorded.card), *_in_settings(settings, recorded)]
+    differences = [*_in_model(card, recorded.card), *_in_settings(settings, recorded)] if recorded else []
     found = [
         conflict
         for conflict in differences
-        if any(record["status"] == "ok" and conflict.outdates(record) for record in manifest)
+        if any(isinstance(record, Result) and conflict.outdates(record) for record in manifest)
     ]
     if found and not settings.overwrite:
         raise UsageError(
@@ -88,12 +91,12 @@ def _changed_settings(settings: Settings, recorded: RunFile, scope: Scope) -> It
 
 
 def _in_settings(settings: Settings, recorded: RunFile) -> Iterator[Conflict]:
-    for name, before, now in _changed_settings(settings, recorded, Scope.RESULT):
-        difference = _was(f"--{name.replace('_', '-')}", before, now)
-        if name in ("colormap", "alpha"):
-            yield Conflict(difference, _has_pictures, pictures_only=True)
-        else:
-            yield Conflict(difference, _is_cam) if name == "views" else Conflict(difference)
+    reach = {Scope.RESULT: lambda _: True, Scope.CAMS: _is_cam, Scope.PICTURES: _has_pictures}
+    for scope, outdates in reach.items():
+        for name, before, now in _changed_settings(settings, recorded, scope):
+            yield Conflict(
+                _was(f"--{name.replace('_', '-')}", before, now), outdates, scope is Scope.PICTURES
+            )
     for owner, options in options_in_use(settings).items():
         earlier = catalog.options_of(owner, recorded.options)
         for key, now in options.items():
@@ -101,23 +104,23 @@ def _in_settings(settings: Settings, recorded: RunFile) -> Iterator[Conflict]:
                 yield Conflict(_was(f"{owner}.{key}", earlier[key], now), _made_by(owner))
 
 
-def _in_model(card: Card, before: Card) -> Iterator[Conflict]:
-    if card["weights"]["digest"] != before["weights"]["digest"]:
-        old, new = (f"{c['name']} with {c['weights']['source']}" for c in (before, card))
+def _in_model(card: ModelCard, before: ModelCard) -> Iterator[Conflict]:
+    if card.weights.digest != before.weights.digest:
+        old, new = (f"{c.name} with {c.weights.source}" for c in (before, card))
         yield Conflict(_was("the model", old, new) if old != new else f"the weights of {new} changed")
         return
-    preprocessing = json.loads(json.dumps(card["preprocessing"]))  # tuples become lists, as recorded
-    changed = {key: old for key, old in before["preprocessing"].items() if preprocessing.get(key, old) != old}
+    preprocessing = vars(card.preprocessing)
+    changed = {key: old for key, old in vars(before.preprocessing).items() if preprocessing[key] != old}
     for key, old in changed.items():
         yield Conflict(_was(key.replace("_", "-"), old, preprocessing[key]))
-    if not changed and not _close(card["fingerprint"], before["fingerprint"]):
-        yield Conflict(f"the model {card['name']} computes something else from the same weights")
-    if card["head"] != before["head"]:
-        yield Conflict(_was("--head", before["head"], card["head"]))
-    renamed = [pair for pair in zip(before["classes"], card["classes"], strict=False) if pair[0] != pair[1]]
+    if not changed and not _close(card.fingerprint, before.fingerprint):
+        yield Conflict(f"the model {card.name} computes something else from the same weights")
+    if card.head != before.head:
+        yield Conflict(_was("--head", before.head, card.head))
+    renamed = [pair for pair in zip(before.classes, card.classes, strict=False) if pair[0] != pair[1]]
     if renamed:
         yield Conflict(_was("a name in --classes", *map(repr, renamed[0])))
-    old, new = (",".join(sorted(layer["name"] for layer in c["layers"])) for c in (before, card))
+    old, new = (",".join(sorted(layer.name for layer in c.layers)) for c in (before, card))
     if old != new:
         yield Conflict(_was("--layer", old, new), _uses_layer)
 
@@ -128,16 +131,20 @@ def _close(logits: list[float], recorded: list[float]) -> bool:
 
 
 def _made_by(owner: str) -> Callable[[Record], bool]:
-    return lambda record: owner == record["method"] or owner in record["measured"]
+    return lambda record: owner == record.method or (isinstance(record, Result) and owner in record.measured)
 
 
 def _is_cam(record: Record) -> bool:
-    return record["method"] not in catalog.METHODS or catalog.METHODS[record["method"]].is_cam
+    return record.method not in catalog.METHODS or catalog.METHODS[record.method].is_cam
 
 
 def _uses_layer(record: Record) -> bool:
-    return _is_cam(record) or record["method"] == "guidedgradcam" or "tensors" in record["files"]
+    return (
+        record.method not in catalog.METHODS
+        or catalog.Need.ACTIVATIONS in catalog.METHODS[record.method].needs
+        or any(kind.collector and name in record.files for name, kind in catalog.FILE_KINDS.items())
+    )
 
 
 def _has_pictures(record: Record) -> bool:
-    return not record["files"].keys().isdisjoint(_PICTURES)
+    return not record.files.keys().isdisjoint(_PICTURES)

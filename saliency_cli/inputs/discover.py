@@ -1,7 +1,6 @@
 """Finding the images that a run is asked for. No image is opened beyond its first bytes."""
 
 import fnmatch
-import logging
 import os
 import re
 import stat
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from saliency_cli.catalog import METHODS, METRICS
-from saliency_cli.errors import UsageError, nearest
+from saliency_cli.errors import UsageError, nearest, warn
 from saliency_cli.imaging.formats import looks_like_image
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths
@@ -166,7 +165,7 @@ class _Walk:
             with os.scandir(folder) as listing:
                 entries = {entry.name: entry for entry in listing}
         except OSError as error:
-            logging.getLogger(__name__).warning("Skipping the folder %s: %s.", folder, error.strerror)
+            warn(f"Skipping the folder {folder}: {error.strerror}.")
             self.skipped["unreadable folder"] += 1
             return []
         ours = _OUR_FILES if _is_output(entries) else frozenset()

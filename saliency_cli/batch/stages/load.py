@@ -1,13 +1,13 @@
-"""The load stage: from a task to the model's input and the picture to draw on."""
+"""The load stage: from a file to the model's input and the picture to draw on."""
 
 import hashlib
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from saliency_cli.batch.job import Recipe, Task
+from saliency_cli.batch.items import Item, RunSetup
 from saliency_cli.errors import ImageError
 from saliency_cli.imaging.decode import Decoder
 from saliency_cli.imaging.geometry import Placement, model_input, place, within
@@ -17,12 +17,16 @@ _KEEP_LONGER = 2000
 _DEFAULT_MAX_SIZE = 2048
 
 
-Stamp = dict[str, object]  # what tells whether the source has changed since
+class Stamp(NamedTuple):
+    """What tells whether the source has changed since it was read."""
+
+    source_sha256: str | None = None
+    source_size: int | None = None
+    source_mtime_ns: int | None = None
 
 
-@dataclass(frozen=True)
-class Loaded:
-    task: Task
+class LoadedImage(NamedTuple):
+    item: Item
     stamp: Stamp
     model_input: np.ndarray
     picture: Image.Image
@@ -30,33 +34,30 @@ class Loaded:
     flags: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Failed:
-    task: Task
+class FailedImage(NamedTuple):
+    item: Item
     stamp: Stamp
-    code: str
-    message: str
+    error: ImageError
 
 
-def load(task: Task, recipe: Recipe) -> Loaded | Failed:
-    settings, how = recipe.settings, recipe.preprocessing
+def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
+    settings, how = setup.settings, setup.card.preprocessing
     # Up to the default, --max-size has no say in the reduction, and so none in the maps.
     keep = _KEEP_LONGER if 0 < settings.max_size <= _DEFAULT_MAX_SIZE else settings.max_size
     decoder = Decoder(settings.max_pixels, settings.icc, keep, 2 * max(*how.resize, *how.input_size))
-    stamp: Stamp = dict.fromkeys(("source_sha256", "source_size", "source_mtime_ns"))
+    stamp = Stamp()
     try:
-        with open(task.source, "rb") as file:
+        with open(item.source, "rb") as file:
             status = os.fstat(file.fileno())
-            stamp["source_size"], stamp["source_mtime_ns"] = status.st_size, status.st_mtime_ns
-            stamp["source_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+            stamp = Stamp(hashlib.file_digest(file, "sha256").hexdigest(), status.st_size, status.st_mtime_ns)
             file.seek(0)
             photo = decoder.decode(file)
     except OSError as error:
-        return Failed(task, stamp, "unreadable", f"Cannot read it: {error.strerror}.")
+        return FailedImage(item, stamp, ImageError("unreadable", f"Cannot read it: {error.strerror}."))
     except ImageError as error:
-        return Failed(task, stamp, error.code, error.message)
+        return FailedImage(item, stamp, ImageError(error.code, error.message))  # without its frames' pixels
     placement = place(photo.size, how)
     picture, size = photo.image, within(photo.size, settings.max_size)
     if picture.size != size:
         picture = picture.resize(size, Image.Resampling.BILINEAR)
-    return Loaded(task, stamp, model_input(photo.image, placement, how), picture, placement, photo.flags)
+    return LoadedImage(item, stamp, model_input(photo.image, placement, how), picture, placement, photo.flags)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from saliency_cli.classes import names_a_file
 from saliency_cli.errors import BadSetting, UsageError, nearest
+from saliency_cli.inputs.classes import names_a_file
+from saliency_cli.inputs.textfiles import read_text
 from saliency_cli.settings import values
 from saliency_cli.settings.fields import Settings
-from saliency_cli.textfiles import read_text
 
 KEYS = [field.alias or name for name, field in Settings.model_fields.items()]
 
@@ -34,7 +34,7 @@ def _options(value: Any, origin: str) -> dict[str, dict[str, Any]]:
     try:
         return values.options(value)
     except UsageError as error:
-        raise UsageError(f"{origin}: {error}") from None
+        raise UsageError(f"{origin}: {error.message}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from saliency_cli.errors import UsageError, first_few, nearest
-from saliency_cli.textfiles import find_table, read_text, split_rows, whole_number
+from saliency_cli.inputs.textfiles import find_table, read_text, split_rows, whole_number
 
 _INDEX_TITLES = ("index", "idx", "classindex", "classid", "labelid", "id", "label", "class", "")
 _NAME_TITLES = ("name", "classname", "labelname", "displayname", "label", "class", "category", "classes")
@@ -37,7 +37,7 @@ def read_classes(given: Sequence[str]) -> list[str]:
         is_data = text and (suffix == ".json" or re.match(r"""[\[{(]\s*["']""", text))
         names = names_from_data(_parsed(text)) if is_data else _from_text(text, suffix)
     except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
+        raise UsageError(f"{path}: {error.message}") from error
     if not names:
         raise UsageError(f"{path} holds no class names. Write one name per line.")
     return names
@@ -121,7 +121,7 @@ def _in_order(pairs: Iterable[tuple[int | None, str]]) -> list[str]:
 @cache
 def imagenet_synsets() -> list[str]:
     """ImageNet-1k's WordNet ids, in class order."""
-    return files("saliency_cli").joinpath("imagenet_synsets.txt").read_text().split()
+    return files(__package__).joinpath("imagenet_synsets.txt").read_text().split()
 
 
 def _folded(name: str) -> str:

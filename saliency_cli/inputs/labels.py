@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from saliency_cli.batch.discover import Found
-from saliency_cli.batch.matching import match_rows
-from saliency_cli.classes import ClassIndex
 from saliency_cli.errors import UsageError, first_few, nearest
+from saliency_cli.inputs.classes import ClassIndex
+from saliency_cli.inputs.discover import Found
+from saliency_cli.inputs.matching import match_rows
+from saliency_cli.inputs.textfiles import Row, decimal_number, read_table
 from saliency_cli.settings import Settings
-from saliency_cli.textfiles import Row, decimal_number, read_table
 
 _FILE = "file filename filepath path image imagepath imagename imagefile imageid img key name id".split()  # noqa: SIM905
 _LABEL = "label truth truelabel groundtruth class classname classindex classid target category labels".split()  # noqa: SIM905
@@ -49,7 +49,6 @@ def read_labels(settings: Settings, found: Found, classes: ClassIndex) -> Labels
         rows, _ = _matched_rows(settings.boxes, {"file": _FILE, **_SIDES}, found, labels.warnings)
         labels.boxes = _boxes(settings.boxes, rows)
         _count_missing("box", labels.boxes, found, labels.warnings)
-    labels.warnings = list(dict.fromkeys(labels.warnings))  # one table may serve both flags
     return labels
 
 
@@ -95,14 +94,14 @@ def _indices(names: set[str], classes: ClassIndex, origin: str, warnings: list[s
     try:
         indices = {name: index for name in sorted(names) if (index := classes.lookup(name)) is not None}
     except UsageError as error:
-        raise UsageError(f"{origin}: {error}") from None
+        raise UsageError(f"{origin}: {error.message}") from None
     if not (unknown := sorted(names - indices.keys())):
         return indices
     problem = f"{origin}: the model has no class {first_few(map(repr, unknown))}."
     if classes.unnamed and len(names) == len(classes.names):  # also catches labels that count from 1
         raise UsageError(
             f"{problem} Its classes have no names. If it was trained on these in sorted order, "
-            f"as ImageFolder does, add: --classes {shlex.quote(','.join(sorted(names)))}"
+            f"as ImageFolder does, add `--classes {shlex.quote(','.join(sorted(names)))}`"
         )
     problem += nearest(unknown[0], classes.names)
     if not indices:
@@ -155,7 +154,7 @@ def _boxes(path: Path, rows: list[tuple[str, Row]]) -> dict[str, list[list[float
                 decimal_number(cell.removesuffix("px"), decimal_commas) for cell in cells
             )
         except UsageError as error:
-            raise UsageError(f"{path}, line {row.line}: {error}") from None
+            raise UsageError(f"{path}, line {row.line}: {error.message}") from None
         if right <= left or bottom <= top:
             raise UsageError(
                 f"{path}, line {row.line}: the box {', '.join(cells)} is empty. "

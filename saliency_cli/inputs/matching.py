@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, product, takewhile
 
-from saliency_cli.batch.discover import Found
+from saliency_cli.inputs.discover import Found
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""From results to answers about a whole data set. No torch."""

@@ -1,0 +1,72 @@
+"""A run's work as plain, picklable data: what the stages need, here or on a cluster."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from saliency_cli.catalog import FILE_KINDS
+from saliency_cli.engine.request import ImageResult, Request
+from saliency_cli.errors import ImageError
+from saliency_cli.inputs.classes import ClassIndex
+from saliency_cli.settings import Settings
+from saliency_cli.store.card import ModelCard
+from saliency_cli.store.record import Record
+from saliency_cli.targets import Target, parse_target
+
+
+class Pending(NamedTuple):
+    """A record still to write, and the files that go with it."""
+
+    method: str
+    target_name: str
+    kinds: tuple[str, ...]
+
+
+class Item(NamedTuple):
+    """One image, and what is to be done for it."""
+
+    key: str
+    source: str
+    request: Request = Request()
+    pending: tuple[Pending, ...] = ()
+    truth: int | None = None
+    boxes: list[list[float]] | None = None
+
+
+class Outcome(NamedTuple):
+    """What became of an item."""
+
+    key: str
+    records: list[Record]
+    error: ImageError | None = None  # if it could not be loaded
+    result: ImageResult | None = None  # if it had nothing to save, the caller gets the engine's own answer
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    """What is the same for every image of a run."""
+
+    settings: Settings
+    card: ModelCard
+    targets: dict[str, Target]  # by the name that the user gave
+
+    @classmethod
+    def of(cls, settings: Settings, card: ModelCard) -> Self:
+        find = ClassIndex(card.classes).find
+        return cls(
+            settings, card, {name: parse_target(name, len(card.classes), find) for name in settings.target}
+        )
+
+    def targets_for(self, truth: int | None) -> dict[str, Target]:
+        return {
+            name: target
+            for name, target in self.targets.items()
+            if truth is not None or not target.needs_truth
+        }
+
+
+def request_for(
+    settings: Settings, methods: Iterable[str], metrics: Iterable[str], kinds: Iterable[str]
+) -> Request:
+    collectors = tuple(sorted({name for kind in kinds if (name := FILE_KINDS[kind].collector)}))
+    return Request(tuple(methods), tuple(metrics), collectors, settings.option, settings.views, settings.seed)

@@ -1,0 +1,95 @@
+"""The driver of `run` and `stats`: it finds the images, locks the folder, opens the model and runs it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.progress import Progress, collected_warnings
+from saliency_cli.batch.summary import Summary
+from saliency_cli.engine.request import Request
+from saliency_cli.errors import warn
+from saliency_cli.inputs.classes import ClassIndex
+from saliency_cli.inputs.discover import Found, discover
+from saliency_cli.inputs.labels import Labels, read_labels
+from saliency_cli.settings import Settings
+from saliency_cli.store.card import ModelCard
+from saliency_cli.store.folder import OutputFolder
+from saliency_cli.store.runfile import RunFile
+
+
+class Stages(Protocol):
+    """Load, explain and save: on this machine, or on a cluster."""
+
+    @property
+    def devices(self) -> str: ...
+
+    def process(self, items: Sequence[Item], setup: RunSetup) -> Generator[Outcome, None, None]: ...
+
+
+@dataclass
+class Session:
+    settings: Settings
+    found: Found
+    folder: OutputFolder
+    summary: Summary
+    progress: Progress
+    resources: contextlib.ExitStack
+    stages: Stages | None = None  # once the model is open
+
+    def open_model(self, request: Request, recorded: RunFile | None = None) -> ModelCard:
+        """Join the cluster, if there is one, and load the model. This is what imports torch."""
+        settings, pool = self.settings, None
+        if settings.ray and not settings.dry_run:
+            from saliency_cli.batch.cluster.driver import Cluster, connect
+
+            some_sources = [
+                self.found.source(key) for key in self.found.keys[:: len(self.found.keys) // 16 or 1]
+            ]
+            pool = self.resources.enter_context(connect(settings, self.folder, some_sources))
+        self.progress.loading(settings.model)
+        from saliency_cli.batch import model
+        from saliency_cli.batch.stages.pipeline import Pipeline
+
+        here = settings.replace(gpus="none") if settings.ray else settings  # this copy is then only inspected
+        loaded = model.load(here, recorded)
+        engine = model.engine_for(loaded, here, request, self.progress.evaluated)
+        self.stages = (
+            Cluster(pool, self.folder, loaded, self.progress.evaluated) if pool else Pipeline(engine)
+        )
+        return model.card_of(settings.model, loaded, engine)
+
+    def read_labels(self, card: ModelCard) -> Labels:
+        labels = read_labels(self.settings, self.found, ClassIndex(card.classes))
+        for warning in dict.fromkeys(labels.warnings):  # one table may serve both flags
+            warn(warning)
+        return labels
+
+    def process(self, items: Sequence[Item], setup: RunSetup, on_outcome: Callable[[Outcome], None]) -> None:
+        assert self.stages, "the model must be open"
+        self.progress.started(setup.card, self.stages.devices, len(items))
+        with contextlib.closing(self.stages.process(items, setup)) as outcomes:
+            for outcome in outcomes:
+                on_outcome(outcome)
+                self.progress.finished(1)
+
+
+@contextlib.contextmanager
+def open_session(settings: Settings, progress: Progress | None) -> Iterator[Session]:
+    start, folder = time.monotonic(), OutputFolder(settings.output)
+    with collected_warnings() as warnings, contextlib.ExitStack() as resources:
+        found = discover(settings)
+        if not settings.dry_run:
+            resources.enter_context(folder.locked())
+        summary = Summary(
+            str(folder.root),
+            len(found.keys),
+            skipped=dict(found.skipped),
+            used_samples=found.samples,
+            dry_run=settings.dry_run,
+            warnings=warnings,
+        )
+        yield Session(settings, found, folder, summary, progress or Progress(), resources)
+    summary.seconds = round(time.monotonic() - start, 3)

@@ -1,0 +1,102 @@
+"""The save stage: write one image's files, and return the records that commit them."""
+
+import io
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import safetensors.numpy
+
+from saliency_cli.batch.items import Outcome, RunSetup
+from saliency_cli.batch.stages.load import FailedImage, LoadedImage
+from saliency_cli.batch.stages.records import failure_record, result_record
+from saliency_cli.catalog import METHODS
+from saliency_cli.engine.request import Explanation, ImageResult
+from saliency_cli.errors import ImageError
+from saliency_cli.imaging.png import encode_png
+from saliency_cli.imaging.render import Canvas
+from saliency_cli.report.thumbnails import thumbnail
+from saliency_cli.store import paths
+from saliency_cli.store.folder import OutputFolder
+from saliency_cli.store.record import Record
+
+
+def failed(image: FailedImage) -> Outcome:
+    item, stamp, error = image
+    return Outcome(item.key, [failure_record(item, stamp, pending, error) for pending in item.pending], error)
+
+
+def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: OutputFolder) -> Outcome:
+    item, encoders = image.item, _Encoders(image, setup)
+    if not item.pending:
+        return Outcome(item.key, [], result=result)
+    records: list[Record] = []
+    written = set()  # some files serve all methods
+    for pending in item.pending:
+        target = setup.targets[pending.target_name]
+        explanation = result.explanations[target]
+        files = {
+            kind: paths.result_path(kind, pending.method, item.key, target.suffix) for kind in pending.kinds
+        }
+        try:
+            _require_finite(result, explanation, pending.method, setup.settings.precision)
+            for kind, path in files.items():
+                if path not in written:
+                    folder.write_result(path, getattr(encoders, kind)(explanation, pending.method))
+                    written.add(path)
+            records.append(result_record(image, result, pending, setup, files))
+        except ImageError as error:
+            records.append(failure_record(item, image.stamp, pending, error))
+    if setup.settings.report:
+        folder.write(paths.thumbnail_path(str(image.stamp.source_sha256)), thumbnail(image.picture))
+    return Outcome(item.key, records)
+
+
+def _require_finite(result: ImageResult, explanation: Explanation, method: str, precision: str) -> None:
+    remedy = "Check the weights, --mean and --std." if precision == "fp32" else "Try --precision fp32."
+    if not result.is_finite:
+        raise ImageError("non_finite", f"The model's output is NaN or infinite for this image. {remedy}")
+    if not np.isfinite(explanation.maps[method].raw).all():
+        raise ImageError("non_finite", f"The {method} map is NaN or infinite for this image. {remedy}")
+
+
+@dataclass
+class _Encoders:
+    """A method for each of the catalog's kinds of file, which gives its bytes."""
+
+    image: LoadedImage
+    setup: RunSetup
+
+    @cached_property
+    def _canvas(self) -> Canvas:
+        picture, placement, settings = self.image.picture, self.image.placement, self.setup.settings
+        box = placement.box.scaled(picture.width / placement.photo[0], picture.height / placement.photo[1])
+        return Canvas(picture, box, settings.colormap, settings.alpha)
+
+    def overlay(self, explanation: Explanation, method: str) -> bytes:
+        return encode_png(self._canvas.overlay(explanation.maps[method].raw, METHODS[method].kind))
+
+    def heatmap(self, explanation: Explanation, method: str) -> bytes:
+        return encode_png(self._canvas.heatmap(explanation.maps[method].raw, METHODS[method].kind))
+
+    def raw(self, explanation: Explanation, method: str) -> bytes:
+        np.save(file := io.BytesIO(), explanation.maps[method].raw.astype(np.float32))
+        return file.getvalue()
+
+    def tensors(self, explanation: Explanation, method: str) -> bytes:
+        arrays = explanation.collected["tensors"]
+        return safetensors.numpy.save({name: array.astype(np.float32) for name, array in arrays.items()})
+
+    def panel(self, explanation: Explanation, method: str) -> bytes:
+        from saliency_cli.imaging.figures import Tile, panel  # matplotlib's figures are slow to import
+
+        answers = filter(None, (explanation.subject.answer, explanation.subject.against))
+        heading = " against ".join(
+            f"{self.setup.card.classes[index]} ({chance:.1%})" for index, chance in answers
+        )
+        tiles = [
+            Tile(METHODS[name].title, found.raw, METHODS[name].kind)
+            for name, found in explanation.maps.items()
+            if np.isfinite(found.raw).all()
+        ]
+        return panel(self._canvas, self.image.item.key, heading, tiles)

@@ -1,0 +1,43 @@
+"""Number formats, and autograd's modes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FP16_GRADIENT_SCALE = 256.0  # lifts small gradients out of fp16's subnormals, and leaves room above
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In at least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def autocast(device: str, precision: str) -> AbstractContextManager[Any]:
+    dtype = _AUTOCAST[precision]
+    if dtype is None and not torch.amp.is_autocast_available(device):
+        return nullcontext()
+    return torch.autocast(device, dtype, enabled=dtype is not None)
+
+
+@contextmanager
+def plain_autograd(device: str = "cpu") -> Iterator[None]:
+    """Undo a caller's no_grad, inference_mode and autocast, which reach some replicas and not others."""
+    with torch.inference_mode(False), torch.enable_grad(), autocast(device, "fp32"):
+        yield
+
+
+def gradients(scores: Tensor, tensors: Sequence[Tensor], precision: str, *, keep_graph: bool) -> list[Tensor]:
+    """Each row's gradient of its own score; zeros for a tensor that the score does not depend on."""
+    if not scores.requires_grad:
+        return [widened(torch.zeros_like(tensor)) for tensor in tensors]
+    scale = _FP16_GRADIENT_SCALE if precision == "fp16" else 1.0
+    # A sum: a mean would make the gradients depend on the size of the shard.
+    found = torch.autograd.grad(
+        scores.sum() * scale, tensors, retain_graph=keep_graph, materialize_grads=True
+    )
+    wide = [widened(gradient.detach()) for gradient in found]
+    return wide if scale == 1 else [gradient / scale for gradient in wide]

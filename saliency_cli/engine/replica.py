@@ -1,0 +1,130 @@
+"""The whole job for one shard. This, and not the user's model, is the module that is replicated."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from saliency_cli import catalog
+from saliency_cli.catalog import METHODS, METRICS, Need
+from saliency_cli.engine import methods, metrics
+from saliency_cli.engine.collectors import COLLECTORS
+from saliency_cli.engine.job import Job, Shard
+from saliency_cli.engine.metrics import Maps
+from saliency_cli.engine.precision import plain_autograd
+from saliency_cli.engine.probe import Probe, normalised
+from saliency_cli.engine.request import Explanation, ImageResult, Map
+from saliency_cli.engine.shared_pass import SharedPass
+from saliency_cli.engine.views import fuse, merge_views
+
+ByMethodAndTarget = dict[tuple[str, int], Maps]
+
+
+class Replica(nn.Module):
+    """Rows in, arrays out, and nothing kept: results leave only through the return value."""
+
+    def __init__(self, model: nn.Module, randomised: nn.Module | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.randomised, self.input_dtype = model, randomised, dtype
+
+    def forward(self, shard: Shard, job: Job) -> list[ImageResult]:
+        with plain_autograd(shard.inputs.device.type):
+            shared = SharedPass(self.model, replace(shard, inputs=self._model_input(shard, job)), job)
+            maps = _maps(shared)
+            self._measure(maps, shared)
+            finite = shared.outputs.flatten(1).isfinite().all(1).tolist()
+            results = [ImageResult(*pair, {}) for pair in zip(shared.predictions, finite, strict=True)]
+            for target in range(len(shared.objectives)):
+                _add_explanations(results, shared, maps, target)
+            return results
+
+    def _model_input(self, shard: Shard, job: Job) -> Tensor:
+        if shard.inputs.dtype != torch.uint8:
+            return shard.inputs.to(self.input_dtype)
+        assert job.normalisation is not None
+        return normalised(
+            shard.inputs.movedim(-1, 1).contiguous().to(self.input_dtype) / 255, job.normalisation
+        )
+
+    def _measure(self, maps: ByMethodAndTarget, shared: SharedPass) -> None:
+        request = shared.job.request
+        if self.randomised and any(METRICS[name].needs_randomised_model for name in request.metrics):
+            control = SharedPass(self.randomised, shared.shard, shared.job, shared.objectives)
+            for key, theirs in _maps(control).items():
+                maps[key].of_randomised_model = theirs.raw
+        for (method, target), each in maps.items():
+            probe = Probe(shared, method, target, None)
+            for name in request.metrics:
+                values = getattr(metrics, name)(probe, each, **catalog.options_of(name, request.options))
+                each.metrics[name] = values.masked_fill(~each.raw.flatten(1).isfinite().all(1), math.nan)
+
+
+def _maps(shared: SharedPass) -> ByMethodAndTarget:
+    """Every method's maps, the CAMs averaged over the job's views."""
+    job, shard = shared.job, shared.shard
+    maps = _maps_of_pass(shared, job.request.methods)
+    if job.views:
+        cams, seen = [method for method in job.request.methods if METHODS[method].is_cam], [maps]
+        for view, layers in job.views[1:]:
+            changed = replace(shard, inputs=view.apply(shard.inputs))
+            of_view = replace(job, layers=layers, needs=catalog.needs_of(cams))
+            seen.append(_maps_of_pass(SharedPass(shared.model, changed, of_view, shared.objectives), cams))
+        for key in seen[-1]:
+            maps[key].raw = merge_views([view for view, _ in job.views], [each[key].raw for each in seen])
+    return maps
+
+
+def _maps_of_pass(shared: SharedPass, names: Sequence[str]) -> ByMethodAndTarget:
+    job, maps = shared.job, {}
+    for name in names:
+        layers = job.layers if Need.ACTIVATIONS in METHODS[name].needs else job.layers[-1:] or (None,)
+        options = catalog.options_of(name, job.request.options)
+        for target in range(len(shared.objectives)):
+            probes = [Probe(shared, name, target, layer) for layer in layers]
+            raw = fuse([methods.FUNCTIONS[name](probe, **options) for probe in probes])
+            maps[name, target] = Maps(
+                raw, METHODS[name].kind, shared.shard.inputs.shape[2:], probes[-1].notes
+            )
+    return maps
+
+
+def _add_explanations(
+    results: list[ImageResult], shared: SharedPass, maps: ByMethodAndTarget, target: int
+) -> None:
+    """Each replica makes its own copy to the CPU, so no GPU ever holds another's rows."""
+    request = shared.job.request
+    by_method = {name: _by_image(maps[name, target]) for name in request.methods}
+    collected = {
+        name: {key: _array(tensor) for key, tensor in COLLECTORS[name].collect(shared, target).items()}
+        for name in request.collectors
+    }
+    for row, subject in enumerate(shared.objectives[target].subjects):
+        if subject is not None:
+            own = {name: each[row] for name, each in by_method.items()}
+            if subject.is_empty:
+                own = {name: Map(np.zeros_like(each.raw), {}, {}) for name, each in own.items()}
+            arrays = {
+                name: {key: rows[row] for key, rows in each.items()} for name, each in collected.items()
+            }
+            results[row].explanations[subject.target] = Explanation(subject, own, arrays)
+
+
+def _by_image(maps: Maps) -> list[Map]:
+    figures, curves = (
+        {name: rows.tolist() for name, rows in each.items()} for each in (maps.metrics, maps.curves)
+    )
+    return [
+        Map(
+            raw,
+            {name: rows[row] for name, rows in figures.items()},
+            {name: rows[row] for name, rows in curves.items()},
+        )
+        for row, raw in enumerate(_array(maps.raw))
+    ]
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().contiguous().numpy()

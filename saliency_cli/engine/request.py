@@ -1,0 +1,62 @@
+"""What the engine is asked for, and what it answers. No torch, so that any process can hold these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from saliency_cli import catalog
+from saliency_cli.targets import Target
+from saliency_cli.tasks.base import Prediction, Query, Subject
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to compute. Images with the same request can share a batch."""
+
+    methods: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()
+    collectors: tuple[str, ...] = ()
+    options: catalog.Options = field(default_factory=dict, hash=False)
+    views: int = 1
+    seed: int = 0
+
+    @property
+    def multi_pass(self) -> bool:
+        return catalog.is_multi_pass(self.methods, self.metrics)
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: np.ndarray  # the model's own input, or uint8 pixels (N, H, W, C) to normalise on the device
+    queries: Sequence[Query]
+    boxes: np.ndarray | None = None  # (N, H, W): true inside the objects' boxes
+
+    def __len__(self) -> int:
+        return len(self.queries)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        return Batch(self.inputs[rows], self.queries[rows], None if self.boxes is None else self.boxes[rows])
+
+
+class Map(NamedTuple):
+    raw: np.ndarray
+    metrics: dict[str, float]  # NaN where there was nothing to measure
+    curves: dict[str, list[float]]
+
+
+class Explanation(NamedTuple):
+    """Of one target in one image."""
+
+    subject: Subject
+    maps: dict[str, Map]  # by method
+    collected: dict[str, Arrays]  # by collector
+
+
+class ImageResult(NamedTuple):
+    prediction: Prediction
+    is_finite: bool  # the model's output
+    explanations: dict[Target, Explanation]

@@ -1,0 +1,44 @@
+"""The model's card: what the settings resolved to. Resuming compares cards, and not flags."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from saliency_cli.imaging.geometry import Preprocessing
+
+
+class Stored(BaseModel):
+    """Part of a file's format. Fields that a later release has added are kept."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True, serialize_by_alias=True)
+
+
+class Weights(Stored):
+    source: str  # as --weights takes it
+    fallback: bool
+    digest: str  # of the tensors
+    file_sha256: str | None
+
+
+class CardLayer(Stored):
+    name: str
+    grid: list[int] | None
+    channels: int | None
+
+
+class ModelCard(Stored):
+    name: str
+    weights: Weights
+    preprocessing: Preprocessing
+    preprocessing_text: str
+    head: str
+    outputs: int
+    layers: list[CardLayer]
+    fingerprint: list[float]
+    notes: list[str]
+    libraries: dict[str, str]
+    classes: list[str]
+
+    def __getitem__(self, key: str) -> Any:
+        """For callers' progress listeners, which may read the card as run.json has it."""
+        return self.model_dump()[key]

@@ -1,0 +1,131 @@
+"""Classification: a logit for each class, or one logit for two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from saliency_cli.errors import UsageError
+from saliency_cli.models.outputs import Readout, find_readout
+from saliency_cli.targets import Class, Contrast, Rank, Target, Truth
+from saliency_cli.tasks.base import Answer, Prediction, Query, Subject
+
+_TOP_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Classify:
+    readout: Readout
+    head: Literal["softmax", "sigmoid"]
+
+    @classmethod
+    def of(cls, model: nn.Module, example: Tensor, head: str) -> Self:
+        readout = find_readout(model, example)
+        if readout.width == 1 and head == "softmax":
+            raise UsageError(
+                "The model has one output, and a softmax over it is always 1. Use `--head sigmoid`."
+            )
+        sigmoid = head == "sigmoid" or (
+            head == "auto" and (readout.width == 1 or readout.final_op == "sigmoid")
+        )
+        return cls(readout, "sigmoid" if sigmoid else "softmax")
+
+    @property
+    def outputs(self) -> int:
+        return self.readout.width
+
+    @property
+    def classes(self) -> int:
+        return max(2, self.outputs)
+
+    def run(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        return self.readout.logits(model, inputs)
+
+    def class_logits(self, outputs: Tensor) -> Tensor:
+        """One logit is evidence for class 1, and its negative is evidence for class 0."""
+        return torch.cat([-outputs, outputs], dim=1) if self.outputs == 1 else outputs
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        logits = self.class_logits(outputs)
+        return logits.softmax(1) if self.head == "softmax" else logits.sigmoid()
+
+    def interpret(
+        self, outputs: Tensor, queries: Sequence[Query]
+    ) -> tuple[list[Prediction], list["ClassObjective"]]:
+        # By logit, because probabilities tie once they round to 1.
+        ranked = self.class_logits(outputs).argsort(dim=1, descending=True, stable=True).cpu().numpy()
+        predictions, subjects = [], []
+        for query, order, chances in zip(
+            queries, ranked, self.probabilities(outputs).cpu().numpy(), strict=True
+        ):
+            top = [Answer(index, chances.item(index)) for index in order[:_TOP_LISTED].tolist()]
+            truth = None if query.truth is None else Answer(query.truth, chances.item(query.truth))
+            predictions.append(Prediction(top, truth))
+            indices = (self._class_of(target, order, query.truth) for target in query.targets)
+            subjects.append(
+                [
+                    Subject(
+                        target, Answer(index, chances.item(index)), truth if target.is_difference else None
+                    )
+                    for target, index in zip(query.targets, indices, strict=True)
+                ]
+            )
+        return predictions, [ClassObjective.make(self, each, outputs) for each in zip_longest(*subjects)]
+
+    def _class_of(self, target: Target, ranked: Sequence[int], truth: int | None) -> int:
+        match target:
+            case Rank(rank):
+                return int(ranked[rank - 1])
+            case Class(index) if index < self.classes:
+                return index
+            case Class(index):
+                raise UsageError(
+                    f"There is no class {index}: the model's classes are 0 to {self.classes - 1}."
+                )
+            case Truth() if truth is not None:
+                return truth
+            case Contrast():
+                return int(ranked[0])
+        raise UsageError(f"A classifier cannot explain {target}.")
+
+
+@dataclass(frozen=True)
+class ClassObjective:
+    """A class's logit, less another's in a contrast."""
+
+    task: Classify
+    subjects: Sequence[Subject | None]
+    classes: Tensor  # (N, 2): the class, and the one that is subtracted
+    signs: Tensor  # (N, 2): 1, then -1 in a contrast and otherwise 0
+
+    @classmethod
+    def make(cls, task: Classify, subjects: Sequence[Subject | None], outputs: Tensor) -> Self:
+        pairs = [
+            (s.answer.class_index, (s.against or s.answer).class_index) if s else (0, 0) for s in subjects
+        ]
+        signs = [(1, -1 if subject and subject.against else 0) for subject in subjects]
+        return cls(task, subjects, torch.tensor(pairs).to(outputs.device), torch.tensor(signs).to(outputs))
+
+    def score(self, outputs: Tensor) -> Tensor:
+        return self._combined(self.task.class_logits(outputs))
+
+    def confidence(self, outputs: Tensor) -> Tensor:
+        return self._combined(self.task.probabilities(outputs))
+
+    def of(self, row: int) -> Self:
+        one = slice(row, row + 1)
+        return replace(self, subjects=self.subjects[one], classes=self.classes[one], signs=self.signs[one])
+
+    def margin(self, outputs: Tensor, rivals: int, strength: float) -> Tensor:
+        """The score, less the mean of the nearest other logits, weighted by their probabilities."""
+        logits, own = self.task.class_logits(outputs), self.classes[:, :1]
+        distance = (logits - logits.gather(1, own)).detach().abs().scatter(1, own, -1.0)
+        nearest = logits.gather(1, distance.argsort(dim=1, stable=True)[:, 1 : rivals + 1])
+        # Taken from every logit, so that it cancels in a contrast, which names its own rival.
+        return self._combined(logits - strength * (nearest.softmax(1) * nearest).sum(1, keepdim=True))
+
+    def _combined(self, by_class: Tensor) -> Tensor:
+        return (by_class.gather(1, self.classes.expand(len(by_class), 2)) * self.signs).sum(1)
