@@ -1,10 +1,11 @@
 """Errors that a user can act on. Each message names the cause and the remedy."""
 
+import contextlib
 import difflib
 import importlib
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 _FLAGS = re.compile(r"`--([a-z-]+) ([^`]+)`|`[^`]*`|(?<![^\s(])--([a-z][a-z-]*)")
@@ -104,11 +105,18 @@ def gist(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}".rstrip(".: ")
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+@contextlib.contextmanager
+def reported_as(problem: str, remedy: str, kind: type[SaliencyError] = SaliencyError) -> Iterator[None]:
+    """An exception from others' code becomes one of ours: "problem (its gist). remedy"."""
     try:
+        yield
+    except SaliencyError:
+        raise
+    except Exception as error:
+        raise kind(f"{problem} ({gist(error)}). {remedy}") from error
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    remedy = f"In the saliency-cli checkout, run: pip install '.[{extra}]'"
+    with reported_as(f"This needs the '{extra}' extra", remedy):
         return importlib.import_module(module)
-    except ImportError as error:
-        raise SaliencyError(
-            f"This needs the '{extra}' extra ({gist(error)}). "
-            f"In the saliency-cli checkout, run: pip install '.[{extra}]'"
-        ) from error

@@ -1,6 +1,6 @@
 """A run's work as plain, picklable data: what the stages need, here or on a cluster."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -15,11 +15,12 @@ from saliency_cli.targets import Target, parse_target
 
 
 class Pending(NamedTuple):
-    """A record still to write, and the files that go with it."""
+    """A record still to write, with the kinds of file and the metrics that it lacks."""
 
     method: str
     target_name: str
     kinds: tuple[str, ...]
+    metrics: tuple[str, ...]
 
 
 class Item(NamedTuple):
@@ -65,8 +66,10 @@ class RunSetup:
         }
 
 
-def request_for(
-    settings: Settings, methods: Iterable[str], metrics: Iterable[str], kinds: Iterable[str]
-) -> Request:
-    collectors = tuple(sorted({name for kind in kinds if (name := FILE_KINDS[kind].collector)}))
-    return Request(tuple(methods), tuple(metrics), collectors, settings.option, settings.views, settings.seed)
+def request_for(settings: Settings, pending: Sequence[Pending]) -> Request:
+    kinds = [FILE_KINDS[kind] for each in pending for kind in each.kinds]
+    every_method = any(kind.shows_all_methods for kind in kinds)
+    methods = tuple(m for m in settings.methods if every_method or any(m == each.method for each in pending))
+    metrics = tuple(name for name in settings.metric if any(name in each.metrics for each in pending))
+    collectors = tuple(sorted({kind.collector for kind in kinds if kind.collector}))
+    return Request(methods, metrics, collectors, settings.option, settings.views, settings.seed)

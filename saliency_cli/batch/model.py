@@ -1,12 +1,12 @@
 """From the settings to an engine, and the card that identifies its model in run.json."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 from saliency_cli.engine.devices import resolve_gpus, visible_gpus
 from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.request import Request
-from saliency_cli.errors import SaliencyError, gist, warn
+from saliency_cli.errors import reported_as, warn
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.layers import usable_layers
 from saliency_cli.models.load import LoadedModel, load_model
@@ -14,16 +14,7 @@ from saliency_cli.settings import Settings
 from saliency_cli.store.card import CardLayer, ModelCard
 from saliency_cli.store.runfile import RunFile
 
-
-@contextlib.contextmanager
-def blaming_the_model() -> Iterator[None]:
-    """For a command, an exception from inside the model is a line and not a traceback."""
-    try:
-        yield
-    except SaliencyError:
-        raise
-    except Exception as error:
-        raise SaliencyError(f"The model failed ({gist(error)}). Add -v for the traceback.") from error
+blaming_the_model = partial(reported_as, "The model failed", "Add -v for the traceback.")
 
 
 def load(settings: Settings, recorded: RunFile | None = None) -> LoadedModel:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from saliency_cli.batch.items import Item, RunSetup, request_for
+from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
 from saliency_cli.batch.progress import Progress
 from saliency_cli.batch.resume import conflicts
 from saliency_cli.batch.resume.commit import commit
@@ -68,9 +68,8 @@ def _read_run_file(session: Session) -> RunFile | None:
 def _open_model(session: Session, recorded: RunFile | None) -> ModelCard:
     settings = session.settings
     palette(settings.colormap)  # a mistyped name should not wait for torch
-    return session.open_model(
-        request_for(settings, settings.methods, settings.metric, settings.save), recorded
-    )
+    everything = [Pending(method, "", settings.save, settings.metric) for method in settings.methods]
+    return session.open_model(request_for(settings, everything), recorded)
 
 
 def _process(

@@ -125,16 +125,8 @@ class Engine:
         has_views = request.views > 1 and any(catalog.METHODS[method].is_cam for method in request.methods)
         planned = plan_views(request.views, shape, self._accepts, layers[-1]) if has_views else ()
         views = tuple((view, self._layers_at(view.shape)) for view in planned)
-        return Job(
-            request,
-            self.task,
-            needs,
-            layers,
-            views,
-            found.readout_tokens,
-            self._normalisation,
-            self._settings.precision,
-        )
+        inputs = self._normalisation, self._settings.precision
+        return Job(request, self.task, needs, layers, views, found.readout_tokens, *inputs)
 
     def _attempt(self, replicas: Replicas, batch: Batch, job: Job) -> list[ImageResult] | None:
         """The results, or None when they are worth another try with the now smaller batch."""

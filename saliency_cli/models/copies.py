@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from saliency_cli.errors import SaliencyError, UsageError, gist
+from saliency_cli.errors import reported_as
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -18,25 +18,18 @@ def private_copy(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
 
     `share_weights` saves their memory, for a model that nobody will train.
     """
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
-    try:
-        with torch.inference_mode(False):
-            memo: dict[int, Any] = {
-                id(p): nn.Parameter(_plain(p, not share_weights), False) for p in model.parameters()
-            }
-            with _PlainCopies():
-                for module in reversed(list(model.modules())):
-                    if (inner := _wrapped(module)) is not None:
-                        memo[id(module)] = copy.deepcopy(inner, memo)
-                private = copy.deepcopy(model, memo)
-            for parameter in private.parameters():  # TorchScript makes its own copies
-                parameter.detach_()
-    except Exception as error:
-        raise SaliencyError(
-            f"The model cannot be copied ({gist(error)}). Pass the network without what holds it back, "
-            "such as a trainer, a lock or an open file."
-        ) from error
+    remedy = "Pass the network without what holds it back, such as a trainer, a lock or an open file."
+    with reported_as("The model cannot be copied", remedy), torch.inference_mode(False):
+        memo: dict[int, Any] = {
+            id(p): nn.Parameter(_plain(p, not share_weights), False) for p in model.parameters()
+        }
+        with _PlainCopies():
+            for module in reversed(list(model.modules())):
+                if (inner := _wrapped(module)) is not None:
+                    memo[id(module)] = copy.deepcopy(inner, memo)
+            private = copy.deepcopy(model, memo)
+        for parameter in private.parameters():  # TorchScript makes its own copies
+            parameter.detach_()
     private.eval()  # overrides of train() often return nothing
     return private
 

@@ -18,14 +18,9 @@ def fold(model: nn.Module, pairs: Sequence[Pair]) -> None:
     for convolution_name, norm_name in pairs:
         convolution: Any = model.get_submodule(convolution_name)
         norm: Any = model.get_submodule(norm_name)
+        of_norm = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         convolution.weight, convolution.bias = fuse_conv_bn_weights(
-            convolution.weight,
-            convolution.bias,
-            norm.running_mean,
-            norm.running_var,
-            norm.eps,
-            norm.weight,
-            norm.bias,
+            convolution.weight, convolution.bias, *of_norm
         )
         convolution.requires_grad_(False)
         # What stays is timm's activation inside the norm, under its old name; usually nothing.

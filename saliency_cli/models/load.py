@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from saliency_cli.errors import SaliencyError, UsageError, counted, gist, warn
+from saliency_cli.errors import SaliencyError, UsageError, counted, reported_as, warn
 from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.inputs.classes import read_classes
 from saliency_cli.models import fitting, hub, preprocessing
@@ -93,12 +93,8 @@ def _load(settings: Settings, weights: str, is_fallback: bool) -> LoadedModel:
     published = None if checkpoint or weights == "random" else weights
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(settings.seed)
-        try:
+        with reported_as(f"Cannot load {settings.model}", "-v shows where."):
             built = _SOURCES[source](name, BuildOptions(settings, published, checkpoint))
-        except SaliencyError:
-            raise
-        except Exception as error:
-            raise SaliencyError(f"Cannot load {settings.model} ({gist(error)}). -v shows where.") from error
         if weights == "random":
             _draw_zero_heads(built.module)
             built.notes.append(f"The weights are random (seed {settings.seed}).")

@@ -1,7 +1,7 @@
 """Where the logits are in whatever a model returns."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from saliency_cli.errors import SaliencyError, UsageError, gist, warn
+from saliency_cli.errors import UsageError, reported_as, warn
 
 _LOGIT_KEYS = ("logits", "logit", "out", "output", "pred", "preds", "predictions", "scores", "probs")
 _FINAL_OPS = {
@@ -39,18 +39,10 @@ class Readout:
         return logits.reshape(scores.shape)
 
 
-@contextlib.contextmanager
-def trying_input(x: Tensor) -> Iterator[None]:
+def trying_input(x: Tensor) -> contextlib.AbstractContextManager[None]:
     """A model that fails on its first input of a size most likely takes another."""
-    try:
-        yield
-    except SaliencyError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"The model fails on an input of {'x'.join(map(str, x.shape[1:]))} ({gist(error)}). "
-            "Check the size and the number of channels that it takes."
-        ) from error
+    problem = f"The model fails on an input of {'x'.join(map(str, x.shape[1:]))}"
+    return reported_as(problem, "Check the size and the number of channels that it takes.", UsageError)
 
 
 def find_readout(model: nn.Module, x: Tensor, quiet: bool = False) -> Readout:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from saliency_cli.batch.items import Item, Outcome, RunSetup
 from saliency_cli.engine.request import Request
-from saliency_cli.errors import SaliencyError, gist, with_flags
+from saliency_cli.errors import SaliencyError, reported_as, with_flags
 from saliency_cli.host import keep_freed_memory
 from saliency_cli.imaging.decode import silence_decoders
 from saliency_cli.store import paths
@@ -52,12 +52,8 @@ def pickle_model(loaded: "LoadedModel", cloudpickle: ModuleType) -> bytes:
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
         return cloudpickle.dumps(loaded)
-    try:
+    with reported_as("The model cannot be sent to the nodes", "Make it picklable, or run without --ray."):
         return cloudpickle.dumps(loaded)
-    except Exception as error:
-        raise SaliencyError(
-            f"The model cannot be sent to the nodes ({gist(error)}). Make it picklable, or run without --ray."
-        ) from error
 
 
 class Actor(logging.Handler):
@@ -86,14 +82,9 @@ class Actor(logging.Handler):
         from saliency_cli.batch.model import engine_for
         from saliency_cli.batch.stages.pipeline import Pipeline
 
-        pickled = self._fetch_model()
-        try:
-            loaded = pickle.loads(pickled)
-        except Exception as error:
-            raise SaliencyError(
-                f"Node {os.uname().nodename} cannot rebuild the model ({gist(error)}). "
-                "Every node needs the packages and files that the model imports."
-            ) from error
+        remedy = "Every node needs the packages and files that the model imports."
+        with reported_as(f"Node {os.uname().nodename} cannot rebuild the model", remedy):
+            loaded = pickle.loads(self._fetch_model())
         return Pipeline(engine_for(loaded, self._setup.settings, Request(), self._count_passes))
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from saliency_cli.errors import SaliencyError, UsageError, gist, warn
+from saliency_cli.errors import SaliencyError, UsageError, reported_as, warn
 from saliency_cli.host import usable_cores
 
 _CONNECT_SECONDS = 5
@@ -32,14 +32,8 @@ def joined(ray: ModuleType, address: str, verbose: bool) -> Iterator[None]:
         stack.enter_context(_environment(RAY_DATA_USAGE_DISABLED="1"))
         stack.enter_context(_notices_as_warnings(verbose))
         stack.callback(ray.shutdown)
-        try:
+        with reported_as(f"Cannot use Ray at {address!r}", "Add -v for Ray's log."):
             _init(ray, address, verbose)
-        except SaliencyError:
-            raise
-        except Exception as error:
-            raise SaliencyError(
-                f"Cannot use Ray at {address!r} ({gist(error)}). Add -v for Ray's log."
-            ) from error
         yield
 
 
@@ -127,14 +121,10 @@ def loopback_only() -> Iterator[None]:
 def _replaced(private_name: str, value: object) -> Iterator[None]:
     """Ray has no setting for these. Going on without one could break the promise to stay on loopback."""
     module, *owners, name = private_name.split(".")
-    try:
+    remedy = "In the saliency-cli checkout, install one that is supported: pip install '.[ray]'"
+    with reported_as(f"This version of Ray has no ray._private.{private_name}", remedy):
         owner = reduce(getattr, owners, importlib.import_module(f"ray._private.{module}"))
         before = getattr(owner, name)
-    except (ImportError, AttributeError) as error:
-        raise SaliencyError(
-            f"This version of Ray has no ray._private.{private_name}. "
-            "In the saliency-cli checkout, install one that is supported: pip install '.[ray]'"
-        ) from error
     setattr(owner, name, value)
     try:
         yield

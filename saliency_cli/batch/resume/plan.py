@@ -3,10 +3,12 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import chain, product
+from typing import NamedTuple
 
 from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
-from saliency_cli.catalog import FILE_KINDS, METHODS, METRICS
+from saliency_cli.catalog import METHODS, METRICS
+from saliency_cli.engine.request import Request
 from saliency_cli.errors import UsageError
 from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.labels import Labels
@@ -22,62 +24,41 @@ class Plan(NamedTuple):
     moved: list[Result]  # of files that were only moved or touched, brought up to date
 
 
-class _Missing(NamedTuple):
-    kinds: tuple[str, ...]
-    metrics: tuple[str, ...]
-
-
 def plan(setup: RunSetup, found: Found, labels: Labels, manifest: Manifest) -> Plan:
     settings, moved = setup.settings, list[Result]()
-    groups: dict[Any, list[Item]] = {}
+    groups: dict[tuple[Pending, ...], list[Item]] = {}
     for key in found.keys:
         item = Item(key, found.source(key), truth=labels.truth.get(key), boxes=labels.boxes.get(key))
-        standing = (
-            {} if settings.overwrite else {(r.method, r.target): r for r in _standing(item, manifest, moved)}
+        results = () if settings.overwrite else _standing(item, manifest, moved)
+        standing, pending = {(result.method, result.target): result for result in results}, []
+        for method, (name, target) in product(settings.methods, setup.targets_for(item.truth).items()):
+            if missing := _missing(standing.get((method, name)), item, target, settings, manifest.folder):
+                pending.append(Pending(method, name, *missing))
+        if pending:
+            groups.setdefault(tuple(pending), []).append(item)
+    by_request: dict[Request, list[Item]] = {}
+    for shared, group in groups.items():  # most of a million images lack the same, and share these objects
+        request = request_for(settings, shared)
+        by_request.setdefault(request, []).extend(
+            item._replace(request=request, pending=shared) for item in group
         )
-        missing = tuple(
-            (method, name, lack)
-            for method in settings.methods
-            for name, target in setup.targets_for(item.truth).items()
-            if (lack := _missing(standing.get((method, name)), item, target, settings, manifest.folder))
-        )
-        if missing:
-            groups.setdefault(missing, []).append(item)
-    items = []
-    for (
-        missing,
-        group,
-    ) in groups.items():  # a group shares its objects: most of a million images lack the same
-        pending = tuple(Pending(method, name, lack.kinds) for method, name, lack in missing)
-        kinds = {kind for each in pending for kind in each.kinds}
-        every_method = any(FILE_KINDS[kind].shows_all_methods for kind in kinds)
-        methods = (
-            name for name in settings.methods if every_method or any(name == each.method for each in pending)
-        )
-        metrics = (name for name in settings.metric if any(name in lack.metrics for *_, lack in missing))
-        request = request_for(settings, methods, metrics, kinds)
-        items += [item._replace(request=request, pending=pending) for item in group]
-    return Plan(
-        sorted(items, key=lambda item: (item.request.methods, item.request.metrics, item.request.collectors)),
-        moved,
-    )
+    return Plan(list(chain(*by_request.values())), moved)
 
 
 def _missing(
     record: Result | None, item: Item, target: Target, settings: Settings, folder: OutputFolder
-) -> _Missing | None:
-    """What one record lacks, or None if it is complete. One that lacks only its new label lacks no file."""
+) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+    """The kinds of file and the metrics that a record lacks, or None if it is up to date."""
     if record is None or record.revision != METHODS[record.method].revision:
-        return _Missing(settings.save, settings.metric)
+        return settings.save, settings.metric
     relabelled = bool(settings.truth) and (record.truth.class_index if record.truth else None) != item.truth
     if relabelled and target.needs_truth:
-        return _Missing(settings.save, settings.metric)
-    kinds = tuple(
-        kind for kind in settings.save if kind not in record.files or not folder.has(record.files[kind])
-    )
+        return settings.save, settings.metric
+    present = {kind for kind, path in record.files.items() if folder.has(path)}
+    kinds = tuple(kind for kind in settings.save if kind not in present)
     measured = still_measured(record, item.boxes if settings.boxes else record.boxes)
     metrics = tuple(name for name in settings.metric if name not in measured)
-    return _Missing(kinds, metrics) if kinds or metrics or relabelled else None
+    return (kinds, metrics) if kinds or metrics or relabelled else None
 
 
 def _standing(item: Item, manifest: Manifest, moved: list[Result]) -> Iterator[Result]:
@@ -86,12 +67,9 @@ def _standing(item: Item, manifest: Manifest, moved: list[Result]) -> Iterator[R
     if not results or not os.path.exists(item.source):
         return
     status, sha256 = os.stat(item.source), None
+    now = {"source": item.source, "source_size": status.st_size, "source_mtime_ns": status.st_mtime_ns}
     for record in results:
-        if (record.source, record.source_size, record.source_mtime_ns) == (
-            item.source,
-            status.st_size,
-            status.st_mtime_ns,
-        ):
+        if now.items() <= vars(record).items():
             yield record
             continue
         if os.path.exists(record.source) and not os.path.samefile(record.source, item.source):
@@ -100,11 +78,7 @@ def _standing(item: Item, manifest: Manifest, moved: list[Result]) -> Iterator[R
                 f"not {item.source}. Choose another -o, or add --overwrite to replace its results."
             )
         if (sha256 := sha256 or file_sha256(item.source)) == record.source_sha256:
-            moved.append(
-                record.replace(
-                    source=item.source, source_size=status.st_size, source_mtime_ns=status.st_mtime_ns
-                )
-            )
+            moved.append(record.replace(**now))
             yield record
 
 

@@ -53,7 +53,7 @@ def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: Outpu
 
 
 def _require_finite(result: ImageResult, explanation: Explanation, method: str, precision: str) -> None:
-    remedy = "Check the weights, --mean and --std." if precision == "fp32" else "Try --precision fp32."
+    remedy = "Check the weights, --mean and --std." if precision == "fp32" else "Try `--precision fp32`."
     if not result.is_finite:
         raise ImageError("non_finite", f"The model's output is NaN or infinite for this image. {remedy}")
     if not np.isfinite(explanation.maps[method].raw).all():

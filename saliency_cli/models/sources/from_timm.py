@@ -67,5 +67,5 @@ def _create(
         class_names = [info.index_to_description(index) for index in range(info.num_classes())]
     built = SourceModel(module, from_timm_config(config), class_names, libraries=("timm",))
     if config.get("crop_mode") == "border":
-        built.notes.append("timm pads photos for this model. --fit pad does the same.")
+        built.notes.append("timm pads photos for this model. `--fit pad` does the same.")
     return built

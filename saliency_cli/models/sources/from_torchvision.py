@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torchvision import models
 
-from saliency_cli.errors import SaliencyError, UsageError, gist, nearest
+from saliency_cli.errors import SaliencyError, UsageError, gist, nearest, reported_as
 from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.models.preprocessing import resized
 from saliency_cli.models.sources import BuildOptions, SourceModel
@@ -45,10 +45,8 @@ def build(name: str, request: BuildOptions) -> SourceModel:
         )
     weights = choices[wanted]
     path = _fetch(weights.url)
-    try:
+    with reported_as(f"{path} is damaged", "Delete it and run again."):
         module = models.get_model(name, weights=weights, progress=False)
-    except Exception as error:
-        raise SaliencyError(f"{path} is damaged ({gist(error)}). Delete it and run again.") from error
     return SourceModel(
         module, _preprocessing(weights), list(weights.meta["categories"]), published=weights.name
     )
