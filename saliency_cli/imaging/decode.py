@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from saliency_cli.errors import ImageError, SaliencyError, gist, import_extra
-from saliency_cli.imaging import depth, formats, special
+from saliency_cli.imaging import depth, dicom, formats, special
 from saliency_cli.imaging.geometry import Size
 
 _TURN = Image.Transpose
@@ -101,7 +101,7 @@ class Decoder:
         kind = formats.sniff(header)
         opened = None if kind == "DICOM" else self._open(file, kind)
         if opened is None or (kind == "TIFF" and depth.misread_by_pillow(opened)):
-            readers = {"DICOM": special.read_dicom, "TIFF": special.read_deep_tiff}
+            readers = {"DICOM": dicom.read_dicom, "TIFF": special.read_deep_tiff}
             file.seek(0)
             image = readers.get(kind or "", special.read_deep_jpeg)(file, admit, flags)
             return image, image.size
