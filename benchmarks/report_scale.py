@@ -67,7 +67,7 @@ def main(count):
     with tempfile.TemporaryDirectory() as folder:
         run = HandMadeRun(Path(folder), classes=[f"class {index}" for index in range(CLASSES)])
         with Manifest(run.folder) as manifest:
-            manifest.append(records(run, count))
+            manifest.append(record.line() for record in records(run, count))
         start = time.perf_counter()
         report = run.build()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

@@ -116,6 +116,10 @@ def reported_as(problem: str, remedy: str, kind: type[SaliencyError] = SaliencyE
         raise kind(f"{problem} ({gist(error)}). {remedy}") from error
 
 
+def blaming_the_model() -> contextlib.AbstractContextManager[None]:
+    return reported_as("The model failed", "Add -v for the traceback.")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     remedy = f"In the saliency-cli checkout, run: pip install '.[{extra}]'"
     with reported_as(f"This needs the '{extra}' extra", remedy):

@@ -97,5 +97,5 @@ class HandMadeRun:
     def build(self, records=()):
         with self.folder.locked():
             with Manifest(self.folder) as manifest:
-                manifest.append(records)
+                manifest.append(record.line() for record in records)
             return build_report(self.folder)

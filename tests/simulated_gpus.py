@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, partialmethod
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -24,6 +24,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from saliency_cli.engine import devices
+from saliency_cli.engine.replicas import GpuReplicas
 
 # Only a label: this device type keeps its index, is not the CPU, and autograd needs no driver for it.
 KIND = "lazy"
@@ -202,6 +203,18 @@ class _LastFirst:
             thread.join()
 
 
+def _last_first(parallel, apply, replicas, inputs, kwargs):
+    """The same for our own threads: each is held until the next has finished."""
+    gates = [threading.Event() for _ in inputs]
+    for thread, gate in zip(parallel._threads, gates, strict=False):
+        thread.submit(gate.wait)
+    shards = apply(parallel, replicas, inputs, kwargs)
+    for gate, later in zip(gates, shards[1:], strict=False):
+        later.add_done_callback(lambda _, gate=gate: gate.set())
+    gates[-1].set()
+    return shards
+
+
 def _backward_on(threads, run_backward, outputs, *args, **kwargs):
     place = outputs[0].device
     if place.type != KIND:
@@ -234,6 +247,7 @@ def simulate(count: int = 4, *, last_first: bool = False) -> Iterator[Machine]:
         patch(parallel["_functions"], "torch", _TorchWithoutGpus())
         if last_first:
             patch(parallel["parallel_apply"], "threading", _LastFirst())
+            patch(GpuReplicas, "parallel_apply", partialmethod(_last_first, GpuReplicas.parallel_apply))
 
         threads = [stack.enter_context(ThreadPoolExecutor(1, f"autograd-{gpu}")) for gpu in range(count)]
         on_threads = partial(_backward_on, threads, torch.autograd._engine_run_backward)

@@ -76,8 +76,8 @@ def deliver(tmp_path, monkeypatch):
     """Hands one and the same parcel to a new worker, whose pipeline is the given function."""
     (tmp_path / paths.SCRATCH).mkdir()
     monkeypatch.setattr(logging.getLogger("saliency_cli"), "handlers", [])
-    for process_wide in ("keep_freed_memory", "silence_decoders"):
-        monkeypatch.setattr(actor, process_wide, lambda: None)
+    for process_wide in ("keep_freed_memory", "Workers"):
+        monkeypatch.setattr(actor, process_wide, lambda *_: None)
     parcel = pyarrow.Table.from_pylist([actor.pack([Item("a.png", "/a"), Item("z.png", "/z")])])
 
     def deliver(process, model=None):

@@ -25,11 +25,10 @@ from engine_models import (
     watch,
 )
 from saliency_cli import Explainer, SaliencyError, Settings, catalog
-from saliency_cli.batch.model import blaming_the_model
 from saliency_cli.engine.engine import Cancelled
 from saliency_cli.engine.modes import AttentionRollout
 from saliency_cli.engine.request import Batch, Request
-from saliency_cli.errors import UsageError
+from saliency_cli.errors import UsageError, blaming_the_model
 from saliency_cli.models.load import load_model
 from saliency_cli.targets import TOP1, Class, Contrast, Rank, Truth
 from saliency_cli.tasks.base import Query

@@ -203,7 +203,7 @@ def test_a_changed_source_is_never_shown_under_an_old_map(run, caplog):
 
 def test_an_interrupted_run_has_a_report(run):
     assert "No image is finished yet" in run.build().read_text()
-    whole = run.record("a").line().decode()
+    whole = run.record("a").line().text.decode()
     (run.out / "manifest.jsonl").write_text(whole + whole.replace('"a"', '"b"')[:-40])
     build_report(run.folder)
     assert [row["image"] for row in rows_of(run)] == ["a"]

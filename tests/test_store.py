@@ -19,7 +19,7 @@ from saliency_cli.store.runfile import RunFile
 
 def record(image="a.jpg", method="gradcam", **more):
     identity = {"schema": 1, "image": image, "source": "/in", "method": method, "target": "top1"}
-    return json.loads(Failure(**identity | more, error={"code": "empty", "message": ""}).line())
+    return json.loads(Failure(**identity | more, error={"code": "empty", "message": ""}).line().text)
 
 
 RECORDS = st.builds(
@@ -43,7 +43,7 @@ def test_the_last_whole_line_wins_wherever_the_file_was_cut(written, cut, later)
         Path(root, "manifest.jsonl").write_bytes(data)
         with Manifest(OutputFolder(Path(root))) as manifest:
             list(manifest)
-            manifest.append([Failure(**later)])
+            manifest.append([Failure(**later).line()])
             assert {(item.image, item.method): item.model_dump() for item in manifest} == expected
         assert list(map(json.loads, Path(root, "manifest.jsonl").read_bytes().splitlines())) == [
             *whole,

@@ -10,7 +10,7 @@ from saliency_cli.errors import ImageError
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import ModelCard
-from saliency_cli.store.record import Record
+from saliency_cli.store.record import Line
 from saliency_cli.targets import Target, parse_target
 
 
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     """What became of an item."""
 
     key: str
-    records: list[Record]
+    lines: list[Line]
     error: ImageError | None = None  # if it could not be loaded
     result: ImageResult | None = None  # if it had nothing to save, the caller gets the engine's own answer
 

@@ -1,20 +1,17 @@
 """From the settings to an engine, and the card that identifies its model in run.json."""
 
 from collections.abc import Callable
-from functools import partial
 
 from saliency_cli.engine.devices import resolve_gpus, visible_gpus
 from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.request import Request
-from saliency_cli.errors import reported_as, warn
+from saliency_cli.errors import blaming_the_model, warn
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.layers import usable_layers
 from saliency_cli.models.load import LoadedModel, load_model
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import CardLayer, ModelCard
 from saliency_cli.store.runfile import RunFile
-
-blaming_the_model = partial(reported_as, "The model failed", "Add -v for the traceback.")
 
 
 def load(settings: Settings, recorded: RunFile | None = None) -> LoadedModel:

@@ -21,11 +21,11 @@ class Progress:
 
 
 @contextlib.contextmanager
-def collected_warnings() -> Iterator[list[str]]:
+def collected_warnings(quietly: bool = False) -> Iterator[list[str]]:
     """The warnings logged meanwhile, each once, for the summary and the report."""
     messages: list[str] = []
     logger = logging.getLogger("saliency_cli")
-    unheard = not logger.hasHandlers()
+    unheard = not quietly and not logger.hasHandlers()
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

@@ -10,7 +10,6 @@ from saliency_cli.batch.resume.plan import plan
 from saliency_cli.batch.session import Session, open_session
 from saliency_cli.batch.summary import Summary
 from saliency_cli.errors import UsageError, warn
-from saliency_cli.imaging.render import palette
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths
 from saliency_cli.store.card import ModelCard
@@ -28,7 +27,7 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
         if recorded and conflicts.same_model_without_loading(settings, recorded):
             card = recorded.card
         else:
-            card = _open_model(session, recorded)
+            card = _open_model(session, recorded, summary.images)
         if found := conflicts.check(settings, card, recorded, manifest):
             lost = conflicts.loss(found, manifest)
             warn(
@@ -42,9 +41,9 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
             return summary
 
         if moved:
-            manifest.append(moved)
+            manifest.append(record.line() for record in moved)
         if items:
-            card = card if session.stages else _open_model(session, recorded)
+            card = card if session.stages else _open_model(session, recorded, len(items))
             _process(session, items, RunSetup.of(settings, card), recorded, manifest)
         asked = (
             manifest.select(key, settings.methods, setup.targets_for(labels.truth.get(key)))
@@ -65,11 +64,10 @@ def _read_run_file(session: Session) -> RunFile | None:
     return recorded
 
 
-def _open_model(session: Session, recorded: RunFile | None) -> ModelCard:
+def _open_model(session: Session, recorded: RunFile | None, images: int) -> ModelCard:
     settings = session.settings
-    palette(settings.colormap)  # a mistyped name should not wait for torch
     everything = [Pending(method, "", settings.save, settings.metric) for method in settings.methods]
-    return session.open_model(request_for(settings, everything), recorded)
+    return session.open_model(request_for(settings, everything), images, recorded)
 
 
 def _process(
@@ -81,7 +79,7 @@ def _process(
     options = (recorded.options if recorded else {}) | conflicts.options_in_use(settings)
     run_file = RunFile(settings.as_json(), setup.card, options, session.summary.warnings)
     run_file.write(session.folder)
-    session.process(items, setup, lambda outcome: commit(outcome.records, manifest, settings))
+    session.process(items, setup, lambda outcome: commit(outcome.lines, manifest, settings))
     run_file.write(session.folder)  # again, with the warnings that came up
 
 

@@ -39,10 +39,18 @@ class Session:
     resources: contextlib.ExitStack
     stages: Stages | None = None  # once the model is open
 
-    def open_model(self, request: Request, recorded: RunFile | None = None) -> ModelCard:
-        """Join the cluster, if there is one, and load the model. This is what imports torch."""
-        settings, pool = self.settings, None
-        if settings.ray and not settings.dry_run:
+    def open_model(self, request: Request, images: int, recorded: RunFile | None = None) -> ModelCard:
+        """Start the workers or join the cluster; then import torch, which is slow, and load the model."""
+        from saliency_cli.batch.stages.pipeline import Pipeline, Workers
+        from saliency_cli.imaging.render import palette
+
+        settings, on_passes = self.settings, self.progress.evaluated
+        local = not settings.ray or settings.dry_run
+        if local:
+            workers = Workers(settings, 0 if settings.dry_run else images)
+            self.resources.callback(workers.close)
+        palette(settings.colormap)  # a mistyped name should not wait for torch
+        if not local:
             from saliency_cli.batch.cluster.driver import Cluster, connect
 
             some_sources = [
@@ -51,14 +59,11 @@ class Session:
             pool = self.resources.enter_context(connect(settings, self.folder, some_sources))
         self.progress.loading(settings.model)
         from saliency_cli.batch import model
-        from saliency_cli.batch.stages.pipeline import Pipeline
 
         here = settings.replace(gpus="none") if settings.ray else settings  # this copy is then only inspected
         loaded = model.load(here, recorded)
-        engine = model.engine_for(loaded, here, request, self.progress.evaluated)
-        self.stages = (
-            Cluster(pool, self.folder, loaded, self.progress.evaluated) if pool else Pipeline(engine)
-        )
+        engine = model.engine_for(loaded, here, request, on_passes)
+        self.stages = Pipeline(engine, workers) if local else Cluster(pool, self.folder, loaded, on_passes)
         return model.card_of(settings.model, loaded, engine)
 
     def read_labels(self, card: ModelCard) -> Labels:

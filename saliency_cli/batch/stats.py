@@ -32,7 +32,7 @@ def stats(settings: Settings, progress: Progress | None = None) -> Summary:
     # A config file may be shared with `run`, whose other keys do not apply here.
     with open_session(settings.replace(ray=None, dry_run=False, report=False), progress) as session:
         summary, folder, found = session.summary, session.folder, session.found
-        setup = RunSetup.of(session.settings, session.open_model(_REQUEST))
+        setup = RunSetup.of(session.settings, session.open_model(_REQUEST, summary.images))
         truth = session.read_labels(setup.card).truth
         keys = [key for key in found.keys if setup.targets_for(truth.get(key))]
         items = [Item(key, found.source(key), _REQUEST, truth=truth.get(key)) for key in keys]

@@ -1,9 +1,11 @@
-"""Running replicas on several devices at once. The only file that knows DataParallel."""
+"""Running replicas on several devices at once. The only file that knows DataParallel.
 
-import copy
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+Each replica has one thread for the whole run. Starting a batch only queues it there, so the caller can
+upload the next one meanwhile.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,48 +13,62 @@ from typing import Any
 import torch
 from torch import nn
 
-from saliency_cli.engine.devices import compute_cores
+from saliency_cli.engine import devices
 from saliency_cli.engine.job import Job, Shard
+from saliency_cli.engine.precision import without_tf32
 from saliency_cli.engine.request import Batch, ImageResult
-from saliency_cli.models.copies import weight_sharing_copy
+from saliency_cli.errors import gist
+from saliency_cli.models.copies import copy_to, weight_sharing_copy
+
+Results = list[ImageResult]
+Check = Callable[[nn.Module, torch.device, Job], None]
 
 
-def _outcome(replica: nn.Module, shard: Shard, job: Job) -> list[ImageResult] | Exception:
-    """An exception travels as a value: DataParallel would rebuild it, with a traceback for its message."""
+class OutOfMemory(Exception):
+    """Without the traceback of the original, which would keep the failed pass's tensors alive."""
+
+
+def _outcome(work: Callable[..., Results], *arguments: Any) -> Results | Exception:
+    """An exception travels as a value: parallel_apply would rebuild it, with a traceback for its message."""
     try:
-        return replica(shard, job)
+        return work(*arguments)
     except Exception as error:
-        return error
+        if not devices.is_out_of_memory(error):
+            return error
+        shortage = OutOfMemory(gist(error))
+    devices.release_memory()
+    return shortage
 
 
-def _gather(outcomes: Iterable[list[ImageResult] | Exception]) -> list[ImageResult]:
-    results = []
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-        results += outcome
-    return results
+def gpu_device(gpu: int) -> torch.device:
+    return nn.DataParallel(nn.Identity(), [gpu]).src_device_obj
+
+
+def _threads(count: int) -> list[ThreadPoolExecutor]:
+    return [ThreadPoolExecutor(1, f"replica-{number}") for number in range(count)]
 
 
 class GpuReplicas(nn.DataParallel):
-    """DataParallel with no traffic between GPUs: weights go out once, and results go to the CPU."""
+    """DataParallel with no traffic between GPUs: weights go out once, and results go to the CPU.
 
-    def __init__(self, replica: nn.Module, gpus: Sequence[int]) -> None:
-        super().__init__(copy.deepcopy(replica), list(gpus))
-        first = self.module.to(self.src_device_obj)
-        kind = self.src_device_obj.type
-        on_gpu = {gpu: copy.deepcopy(replica).to(torch.device(kind, gpu)) for gpu in set(gpus) - {gpus[0]}}
-        self._replicas = [
-            weight_sharing_copy(on_gpu.get(gpu, first)) for gpu in gpus
-        ]  # a list, so not submodules
+    torch's own starts new threads for every batch, and cuDNN keeps plans for each thread that it never frees.
+    `check` sees each replica before its first shard.
+    """
 
-    def forward(self, batch: Batch, job: Job) -> list[ImageResult]:
-        with _without_tf32():
-            outcomes = self.parallel_apply(self._replicas, *self.scatter((batch, job), None, self.device_ids))
-        return self.gather(outcomes, self.output_device)
+    def __init__(self, replica: nn.Module, gpus: Sequence[int], check: Check) -> None:
+        super().__init__(nn.Identity(), list(gpus))
+        on_gpu = {gpu: copy_to(replica, gpu_device(gpu)) for gpu in set(gpus)}
+        self._replicas = [weight_sharing_copy(on_gpu[gpu]) for gpu in gpus]  # a list, so not submodules
+        for module in (module for replica in self._replicas for module in replica.modules()):
+            if isinstance(module, nn.RNNBase):  # the same values; cuDNN has no backward pass in eval mode
+                module.train().dropout = 0.0
+        self._threads, self._check, self._unchecked = _threads(len(gpus)), check, set(self._replicas)
+
+    def forward(self, batch: Batch, job: Job) -> list[Future[Results | Exception]]:
+        return self.parallel_apply(self._replicas, *self.scatter((batch, job), None, self.device_ids))
 
     def scatter(self, inputs: tuple[Any, ...], kwargs: Any, device_ids: Sequence[int | torch.device]) -> Any:
-        """torch splits the tensors. A list would reach each replica whole, so the queries are split here."""
+        """torch uploads the tensors, on streams of its own. Lists would reach each replica whole."""
         whole, job = Shard.of(inputs[0]), inputs[1]
         pixels = whole.inputs.pin_memory() if self.src_device_obj.type == "cuda" else whole.inputs
         parts, kwargs = super().scatter((pixels, whole.boxes), kwargs, device_ids)
@@ -60,27 +76,20 @@ class GpuReplicas(nn.DataParallel):
         return [(Shard(rows, list(islice(queries, len(rows))), boxes), job) for rows, boxes in parts], kwargs
 
     def parallel_apply(self, replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
-        return super().parallel_apply(
-            [partial(_outcome, replica) for replica in replicas[: len(inputs)]], inputs, kwargs
-        )
+        def on_device(replica: nn.Module, arguments: Any, gpu: Any) -> Results | Exception:
+            # Given one module, torch runs it in the calling thread, with its device and stream made current.
+            work: Any = partial(_outcome, self._work, replica)
+            return nn.parallel.parallel_apply([work], [arguments], devices=[gpu])[0]
 
-    def gather(self, outputs: Any, output_device: int | torch.device) -> list[ImageResult]:
-        return _gather(outputs)
+        each = zip(self._threads, replicas, inputs, self.device_ids, strict=False)
+        return [thread.submit(on_device, replica, arguments, gpu) for thread, replica, arguments, gpu in each]
 
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """By default cuDNN rounds float32 to ten bits, and maps would then depend on the device."""
-    backends: Any = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    before = [switch.fp32_precision for switch in switches]
-    try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
-        yield
-    finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
+    def _work(self, replica: nn.Module, shard: Shard, job: Job) -> Results:
+        with without_tf32():
+            if replica in self._unchecked:
+                self._check(replica, shard.inputs.device, job)
+                self._unchecked.remove(replica)
+            return replica(shard, job)
 
 
 class CpuReplicas:
@@ -88,20 +97,19 @@ class CpuReplicas:
 
     def __init__(self, replica: nn.Module, count: int) -> None:
         self._replicas = [weight_sharing_copy(replica) for _ in range(count)]
-        self._pool = ThreadPoolExecutor(count, thread_name_prefix="replica")
+        self._threads, self._cores = _threads(count), devices.compute_cores()
 
-    def __call__(self, batch: Batch, job: Job) -> list[ImageResult]:
-        rows = len(batch.inputs)
-        count = min(rows, len(self._replicas))
-        shards = [Shard.of(batch[rows * i // count : rows * (i + 1) // count]) for i in range(count)]
-        callers_threads, threads = torch.get_num_threads(), max(1, compute_cores() // count)
+    def __call__(self, batch: Batch, job: Job) -> list[Future[Results | Exception]]:
+        count = min(len(batch), len(self._replicas))
+        shards = [batch[len(batch) * i // count : len(batch) * (i + 1) // count] for i in range(count)]
+        cores, usual = max(1, self._cores // count), torch.get_num_threads()
 
-        def work(replica: nn.Module, shard: Shard) -> list[ImageResult] | Exception:
-            if torch.get_num_threads() != threads:  # setting it also empties the kernel cache
-                torch.set_num_threads(threads)
-            return _outcome(replica, shard, job)
+        def work(replica: nn.Module, shard: Batch) -> Results:
+            if torch.get_num_threads() != cores:  # setting it also empties the kernel cache
+                torch.set_num_threads(cores)
+                with ThreadPoolExecutor(1) as other:  # that also set new threads' default, so put it back
+                    other.submit(torch.set_num_threads, usual)
+            return replica(Shard.of(shard), job)
 
-        try:
-            return _gather(list(self._pool.map(work, self._replicas, shards)))
-        finally:
-            torch.set_num_threads(callers_threads)  # a worker's setting is also new threads' default
+        each = zip(self._threads, self._replicas, shards, strict=False)
+        return [thread.submit(_outcome, work, replica, shard) for thread, replica, shard in each]

@@ -14,18 +14,20 @@ from saliency_cli.imaging.geometry import Box
 
 SIGNED_COLORMAP = "RdBu_r"
 SKETCH_SIDE = 14
+PALETTES: dict[str, bytes] = {}  # those made so far
 _CLIP_PERCENTILE = 99  # a few extreme pixels would leave the rest of a pixel map invisible
 _DIMMED = [round(level * 0.35) for level in range(256)] * 3
 
 
-@cache
 def palette(colormap: str) -> bytes:
     """256 RGB colours."""
-    from matplotlib import colormaps
+    if colormap not in PALETTES:
+        from matplotlib import colormaps
 
-    if colormap not in colormaps:
-        raise UsageError(f"matplotlib has no colour map {colormap!r}.{nearest(colormap, colormaps)}")
-    return colormaps[colormap](np.linspace(0, 1, 256), bytes=True)[:, :3].tobytes()
+        if colormap not in colormaps:
+            raise UsageError(f"matplotlib has no colour map {colormap!r}.{nearest(colormap, colormaps)}")
+        PALETTES[colormap] = colormaps[colormap](np.linspace(0, 1, 256), bytes=True)[:, :3].tobytes()
+    return PALETTES[colormap]
 
 
 def is_signed(kind: Kind) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -23,20 +24,45 @@ def private_copy(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
         memo: dict[int, Any] = {
             id(p): nn.Parameter(_plain(p, not share_weights), False) for p in model.parameters()
         }
-        with _PlainCopies():
+        with _CopiesBy(_plain):
             for module in reversed(list(model.modules())):
                 if (inner := _wrapped(module)) is not None:
                     memo[id(module)] = copy.deepcopy(inner, memo)
             private = copy.deepcopy(model, memo)
         for parameter in private.parameters():  # TorchScript makes its own copies
             parameter.detach_()
+    _repoint(private, torch.device("cpu"))
     private.eval()  # overrides of train() often return nothing
     return private
 
 
 def weight_sharing_copy(module: Module) -> Module:
     """A copy with its own attributes, buffers and hooks, which shares the frozen weights."""
-    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+    with _CopiesBy(lambda tensor: tensor.detach().clone()):
+        return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+
+
+def copy_to(module: Module, device: torch.device) -> Module:
+    """A copy on a device. `Module.to` would leave behind a tensor that is a plain attribute."""
+    memo: dict[int, Any] = {
+        id(p): nn.Parameter(p.detach().to(device, copy=True), False) for p in module.parameters()
+    }
+    with _CopiesBy(lambda tensor: tensor.detach().to(device, copy=True)):
+        moved = copy.deepcopy(module, memo)
+    _repoint(moved, device)
+    return moved.to(device)  # TorchScript copies its own tensors, and an RNN packs its weights anew
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+def _repoint(model: nn.Module, device: torch.device) -> None:
+    """Models often keep `self.device`, and send what they make there."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, torch.device) or (name == "device" and isinstance(value, str)):
+                vars(module)[name] = device
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
@@ -50,8 +76,12 @@ def _plain(tensor: Tensor, copy: bool = True) -> Tensor:
     return tensor.detach().to("cpu", torch.float32 if half else tensor.dtype, copy=copy)
 
 
-class _PlainCopies(TorchFunctionMode):
-    """deepcopy refuses the computed weights that pruning leaves, and would copy GPU tensors on the GPU."""
+class _CopiesBy(TorchFunctionMode):
+    """deepcopy refuses computed tensors, such as pruning leaves, and copies each tensor on its own device."""
+
+    def __init__(self, make_copy: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._make_copy = make_copy
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _plain(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+        return self._make_copy(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})

@@ -41,14 +41,17 @@ def optimise(
     if with_winograd:
         plans.insert(0, _Plan(torch.channels_last, winograd=True))
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        watched = weight_sharing_copy(
+            model
+        )  # trial passes take copies, since a model may keep what it computes
         with folding.Dataflow() as flow:
-            expected = _outputs(model, survey, layers)
-        pairs = flow.pairs(model)
-        del flow
+            expected = _outputs(watched, survey, layers)
+        pairs = flow.pairs(watched)
+        del flow, watched
         for plan in plans:
             try:
                 faster = _rebuilt(model, plan, pairs, survey)
-                got = _outputs(faster, survey, layers)
+                got = _outputs(weight_sharing_copy(faster), survey, layers)
                 if all(_close(new, old) for new, old in zip(got, expected, strict=True)):
                     return faster
             except Exception as error:  # most often view() on channels-last memory

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from saliency_cli.errors import SaliencyError, UsageError
+from saliency_cli.models.copies import device_of
 from saliency_cli.models.layout import Layout, LayoutReader
 from saliency_cli.models.outputs import trying_input
 
@@ -41,6 +42,7 @@ class Survey:
     call_order: list[str]  # the modules that have parameters of their own
     readout_tokens: tuple[int, ...]  # the tokens that a transformer's head reads
     example: Tensor
+    outputs: Tensor  # for the example, on the CPU
     run: Run
 
 
@@ -70,7 +72,7 @@ def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
     """Noise of one image's `shape`. RandomState's stream is frozen, so fingerprints survive upgrades."""
     double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
     noise = np.random.RandomState(0).normal(0.25, 1, (_ROWS, *shape))
-    return torch.from_numpy(noise).to(torch.float64 if double else torch.float32)
+    return torch.from_numpy(noise).to(device_of(model), torch.float64 if double else torch.float32)
 
 
 def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
@@ -96,6 +98,7 @@ def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
         call_order=call_order,
         readout_tokens=recorder.readout_tokens,
         example=example,
+        outputs=logits.detach().cpu(),
         run=run,
     )
 
@@ -143,7 +146,7 @@ class _LayerRecorder:
         if not logits.requires_grad:
             return None
         # Unequal weights, since the plain sum of normalised logits is constant.
-        weights = torch.linspace(1, 2, logits.shape[1]).expand_as(logits).to(logits)
+        weights = torch.linspace(1, 2, logits.shape[1]).to(logits).expand_as(logits)
         try:
             return torch.autograd.grad(logits, [inputs, *self._roots], weights, allow_unused=True)[0]
         except RuntimeError:  # an operation without a derivative; the layers above it have been seen

@@ -107,7 +107,7 @@ class Settings(BaseModel):
         "Devices", "N", "Model replicas when no GPU is used.")] = "auto"
     batch_size: Annotated[v.AutoCount, About("Devices", "N", "Images per replica.", short="-b")] = "auto"
     workers: Annotated[v.AutoCount, About(
-        "Devices", "N", "Threads that decode and write.", short="-j")] = "auto"
+        "Devices", "N", "Processes that decode and write.", short="-j")] = "auto"
     precision: Annotated[Literal["fp32", "bf16", "fp16"], v.ANY_CASE, About(
         "Devices", "TYPE", "fp32, bf16 or fp16.", Scope.RESULT)] = "fp32"
     optimize: Annotated[bool, About("Devices", "", "Rewrite the model into a faster, equal one.")] = True

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from saliency_cli.errors import UsageError, warn
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.record import RECORD, SCHEMA, Record
+from saliency_cli.store.record import SCHEMA, Line, Record, parse
 
 
 def refuse_newer(schema: object, file: object) -> None:
@@ -21,7 +21,7 @@ def refuse_newer(schema: object, file: object) -> None:
         )
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _identified(line: bytes) -> dict[str, Any] | None:
     """The line's fields, if it says whose record it is."""
     try:
         record = json.loads(line)
@@ -70,7 +70,7 @@ class Manifest:
         damaged = 0
         with self._path.open("rb") as file:
             for line in file:
-                if record := _parse(line):
+                if record := _identified(line):
                     self._note(record["image"], record["method"], record["target"], record["source"])
                     self._ends_in_newline = line.endswith(b"\n")
                 elif not line.endswith(b"\n"):
@@ -103,7 +103,7 @@ class Manifest:
         self._reader = self._reader or self._path.open("rb")
         self._reader.seek(offset)
         try:
-            return RECORD.validate_python(json.loads(self._reader.readline()))
+            return parse(self._reader.readline())
         except ValidationError as invalid:
             if not self._strict:
                 return None
@@ -127,7 +127,7 @@ class Manifest:
         for image in self.images():
             yield from self.of(image)
 
-    def append(self, records: Iterable[Record]) -> None:
+    def append(self, lines: Iterable[Line]) -> None:
         with self.folder.writing():
             if self._writer is None:
                 self.close()  # the reader may have buffered a torn line
@@ -136,10 +136,9 @@ class Manifest:
                 if not self._ends_in_newline:
                     self._end += self._writer.write(b"\n")
                     self._ends_in_newline = True
-            for record in records:
-                line = record.line()
-                self._note(record.image, record.method, record.target, record.source)
-                self._end += self._writer.write(line)
+            for line in lines:
+                self._note(line.image, line.method, line.target, line.source)
+                self._end += self._writer.write(line.text)
             self._writer.flush()
 
     def revise(self, remainder: Callable[[Record], Record | None]) -> None:
@@ -151,6 +150,6 @@ class Manifest:
                     if kept is None or kind not in kept.files:
                         self.folder.remove_result(path)
                 if kept is not None:
-                    file.write(kept.line())
+                    file.write(kept.line().text)
             self.close()
         self._index()

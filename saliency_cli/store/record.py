@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, TypeAdapter
 
@@ -33,7 +33,17 @@ class Error(Stored):
     message: str
 
 
-class _Line(Stored):
+class Line(NamedTuple):
+    """A record as text, with what the manifest indexes it by. It travels between processes at little cost."""
+
+    image: str
+    method: str
+    target: str
+    source: str
+    text: bytes
+
+
+class _Record(Stored):
     schema_: int = Field(default=SCHEMA, alias="schema")
     image: str
     source: str
@@ -48,13 +58,14 @@ class _Line(Stored):
     def replace(self, **changes: Any) -> Self:
         return self.model_validate(self.model_dump() | changes)
 
-    def line(self) -> bytes:
+    def line(self) -> "Line":
         fields = self.model_dump()
         fields = fields | _NO_RESULT if isinstance(self, Failure) else fields
-        return json.dumps(fields, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        text = json.dumps(fields, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        return Line(self.image, self.method, self.target, self.source, text)
 
 
-class Result(_Line):
+class Result(_Record):
     status: Literal["ok"] = "ok"
     error: None = None
     source_sha256: str
@@ -80,13 +91,17 @@ class Result(_Line):
         return "no_contrast" in self.flags
 
 
-class Failure(_Line):
+class Failure(_Record):
     status: Literal["error"] = "error"
     error: Error
 
 
 Record = Result | Failure
-RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="status")])
+_RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="status")])
+
+
+def parse(text: bytes) -> Record:
+    return _RECORD.validate_python(json.loads(text))
 
 
 def split(records: Sequence[Record]) -> tuple[list[Result], list[Failure]]:

@@ -5,6 +5,7 @@ import inspect
 import logging
 import os
 import pickle
+import platform
 import sys
 import uuid
 import zlib
@@ -16,15 +17,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.stages.pipeline import Pipeline, Workers
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import SaliencyError, reported_as, with_flags
 from saliency_cli.host import keep_freed_memory
-from saliency_cli.imaging.decode import silence_decoders
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
 
 if TYPE_CHECKING:  # the driver should learn of an absent cluster without waiting for torch
-    from saliency_cli.batch.stages.pipeline import Pipeline
     from saliency_cli.models.load import LoadedModel
 
 _ATTEMPTS = 3
@@ -67,7 +67,6 @@ class Actor(logging.Handler):
         self._result = ParcelResult()
         sys.path[:0] = import_paths
         keep_freed_memory()
-        silence_decoders()
         logging.getLogger("saliency_cli").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -77,15 +76,15 @@ class Actor(logging.Handler):
         self._result.passes += passes
 
     @cached_property
-    def _pipeline(self) -> "Pipeline":
+    def _pipeline(self) -> Pipeline:
         """SourceModel on first use: an error in the constructor would reach the user as a dead actor."""
+        workers = Workers(self._setup.settings, sys.maxsize)  # they end with this process
         from saliency_cli.batch.model import engine_for
-        from saliency_cli.batch.stages.pipeline import Pipeline
 
         remedy = "Every node needs the packages and files that the model imports."
-        with reported_as(f"Node {os.uname().nodename} cannot rebuild the model", remedy):
+        with reported_as(f"Node {platform.node()} cannot rebuild the model", remedy):
             loaded = pickle.loads(self._fetch_model())
-        return Pipeline(engine_for(loaded, self._setup.settings, Request(), self._count_passes))
+        return Pipeline(engine_for(loaded, self._setup.settings, Request(), self._count_passes), workers)
 
     @contextlib.contextmanager
     def _attempt(self, name: str, items: Sequence[Item]) -> Iterator[None]:

@@ -21,7 +21,7 @@ _STDERR = 2
 
 
 @contextlib.contextmanager
-def joined(ray: ModuleType, address: str, verbose: bool) -> Iterator[None]:
+def joined(ray: ModuleType, address: str, verbose: bool, local_gpus: int = 0) -> Iterator[None]:
     if ray.is_initialized():  # by a Python caller, who keeps it
         if address != "auto":
             raise UsageError("This process is already connected to Ray. Give ray='auto' to use that cluster.")
@@ -33,11 +33,11 @@ def joined(ray: ModuleType, address: str, verbose: bool) -> Iterator[None]:
         stack.enter_context(_notices_as_warnings(verbose))
         stack.callback(ray.shutdown)
         with reported_as(f"Cannot use Ray at {address!r}", "Add -v for Ray's log."):
-            _init(ray, address, verbose)
+            _init(ray, address, verbose, local_gpus)
         yield
 
 
-def _init(ray: ModuleType, address: str, verbose: bool) -> None:
+def _init(ray: ModuleType, address: str, verbose: bool, local_gpus: int) -> None:
     options: dict[str, Any] = {"log_to_driver": False}  # stdout belongs to --json
     with contextlib.ExitStack() as stack:
         handler = signal.getsignal(signal.SIGTERM)
@@ -49,7 +49,7 @@ def _init(ray: ModuleType, address: str, verbose: bool) -> None:
             options["logging_level"] = logging.CRITICAL
             stack.enter_context(_quiet_start())
         if address == "local":
-            options |= {"num_cpus": usable_cores(), "include_dashboard": False}
+            options |= {"num_cpus": usable_cores(), "num_gpus": local_gpus, "include_dashboard": False}
             stack.enter_context(loopback_only())
         ray.init(address, **options)
 

@@ -83,13 +83,22 @@ def connect(settings: Settings, folder: OutputFolder, sample_sources: Sequence[s
     require_reachable(settings.ray)
     ray = import_extra("ray", "ray")
     import_extra("ray.data", "ray")
-    with joined(ray, settings.ray, settings.verbose):
+    with joined(ray, settings.ray, settings.verbose, _local_gpus(settings)):
         pool = plan_pool([_node(entry) for entry in ray.nodes() if entry["Alive"]], settings)
         _check_nodes(pool.nodes, folder, sample_sources)
         free = ray.available_resources()
         if free.get("CPU", 0) < pool.cores or free.get("GPU", 0) < pool.on_gpus:
             warn("The Ray cluster is busy. The run starts when there is room for an actor.")
         yield pool
+
+
+def _local_gpus(settings: Settings) -> int:
+    """Ray would also count one that torch cannot use, such as Apple's."""
+    if settings.ray != "local" or settings.gpus == "none":
+        return 0
+    from saliency_cli.engine.devices import resolve_gpus
+
+    return len(resolve_gpus("all")) if settings.gpus == "all" or resolve_gpus("auto") else 0
 
 
 def _node(entry: dict[str, Any]) -> Node:

@@ -5,19 +5,23 @@ from collections.abc import Sequence
 from saliency_cli.batch.resume.plan import still_measured
 from saliency_cli.settings import Settings
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Failure, Record
+from saliency_cli.store.record import Failure, Line, Record, parse
 
 
-def commit(records: Sequence[Record], manifest: Manifest, settings: Settings) -> None:
+def commit(lines: Sequence[Line], manifest: Manifest, settings: Settings) -> None:
     """Append one image's records. Each keeps what still holds of the one before; stale files are deleted."""
-    merged, old_files = [], set[str]()
-    for new in records:
-        old = manifest.get(new.image, new.method, new.target)
-        merged.append(_with_what_holds(new, old, settings) if old else new)
-        old_files.update(old.files.values() if old else ())
-    for path in old_files.difference(*(record.files.values() for record in merged)):
-        manifest.folder.remove_result(path)
-    manifest.append(merged)
+    before = [manifest.get(line.image, line.method, line.target) for line in lines]
+    if any(before):
+        new = [parse(line.text) for line in lines]
+        new = [
+            _with_what_holds(each, old, settings) if old else each
+            for each, old in zip(new, before, strict=True)
+        ]
+        stale = {path for old in before if old for path in old.files.values()}
+        for path in stale.difference(*(record.files.values() for record in new)):
+            manifest.folder.remove_result(path)
+        lines = [record.line() for record in new]
+    manifest.append(lines)
 
 
 def _with_what_holds(new: Record, old: Record, settings: Settings) -> Record:

@@ -23,13 +23,13 @@ from saliency_cli.store.record import Record
 
 def failed(image: FailedImage) -> Outcome:
     item, stamp, error = image
-    return Outcome(item.key, [failure_record(item, stamp, pending, error) for pending in item.pending], error)
+    return Outcome(
+        item.key, [failure_record(item, stamp, pending, error).line() for pending in item.pending], error
+    )
 
 
 def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: OutputFolder) -> Outcome:
     item, encoders = image.item, _Encoders(image, setup)
-    if not item.pending:
-        return Outcome(item.key, [], result=result)
     records: list[Record] = []
     written = set()  # some files serve all methods
     for pending in item.pending:
@@ -49,7 +49,7 @@ def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: Outpu
             records.append(failure_record(item, image.stamp, pending, error))
     if setup.settings.report:
         folder.write(paths.thumbnail_path(str(image.stamp.source_sha256)), thumbnail(image.picture))
-    return Outcome(item.key, records)
+    return Outcome(item.key, [record.line() for record in records])
 
 
 def _require_finite(result: ImageResult, explanation: Explanation, method: str, precision: str) -> None:

@@ -1,0 +1,41 @@
+"""Memory that a run shares with its workers. It has no name in /dev/shm."""
+
+import mmap
+import os
+import sys
+import tempfile
+import uuid
+from dataclasses import dataclass
+from typing import Self
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """It goes with the last process that holds it, however that ends. A small /dev/shm does not limit it."""
+
+    handle: int | str  # a descriptor that workers inherit; on Windows, a tag
+
+    @classmethod
+    def create(cls) -> Self:
+        if sys.platform == "win32":
+            return cls(f"saliency-{uuid.uuid4().hex}")
+        if hasattr(os, "memfd_create"):
+            return cls(os.memfd_create("saliency"))
+        with tempfile.TemporaryFile() as file:
+            return cls(os.dup(file.fileno()))
+
+    @property
+    def descriptors(self) -> tuple[int, ...]:
+        return (self.handle,) if isinstance(self.handle, int) else ()
+
+    def map(self, size: int) -> mmap.mmap:
+        """Pages take memory only once they are written."""
+        if isinstance(self.handle, str):
+            return mmap.mmap(-1, size, tagname=f"{self.handle}-{size}")  # type: ignore[call-arg]
+        if os.fstat(self.handle).st_size < size:
+            os.ftruncate(self.handle, size)
+        return mmap.mmap(self.handle, size)
+
+    def close(self) -> None:
+        for descriptor in self.descriptors:
+            os.close(descriptor)
