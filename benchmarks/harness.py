@@ -1,23 +1,28 @@
 """Runs each contender as a process of its own, and measures it from outside."""
 
+import contextlib
 import itertools
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 from PIL import ExifTags, Image
 
 HERE = Path(__file__).resolve().parent
 OURS = "saliency"
 TRIVIAL = f"py:{HERE / 'networks.py'}:trivial"
+SLEEPING = f"py:{HERE / 'networks.py'}:Sleeping"
 _COMPARED_PHOTOS = 8
+_SAMPLE_SECONDS = 1.0
 _PREPROCESSING = "--resize 256 --input-size 224 --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"
 
 
@@ -41,22 +46,49 @@ class Trial:
 
 class Usage(NamedTuple):
     seconds: float
-    megabytes: float
+    main_cpu_seconds: float
+    all_cpu_seconds: float
+    megabytes: float  # of all its processes together, shared pages counted once
+    worker_megabytes: float
+
+
+class Spread(NamedTuple):
+    median: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread":
+        return cls(*np.percentile(list(values), [50, 0, 100]))
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.median:{spec}} ({self.least:{spec}} to {self.most:{spec}})"
 
 
 def execute(*arguments: object) -> Usage:
-    """Run Python. This process never imports torch: a child's peak memory starts from its parent's."""
-    command = [sys.executable, *map(str, arguments)]
+    """Run Python, and watch its memory from a thread."""
+    command, totals, workers, ended = [sys.executable, *map(str, arguments)], [0], [0], threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_SAMPLE_SECONDS):
+            with contextlib.suppress(psutil.Error):
+                main, *others = (
+                    each.memory_full_info() for each in (process, *process.children(recursive=True))
+                )
+                totals.append(sum(each.pss for each in (main, *others)))
+                workers.extend(each.rss for each in others)
+
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
+        process = psutil.Popen(command, stdout=log, stderr=log)
+        threading.Thread(target=watch, daemon=True).start()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its times can be read until it is reaped
+        seconds, times = time.perf_counter() - start, process.cpu_times()
+        ended.set()
+        if process.wait():
             log.seek(0)
             sys.exit(f"Failed: {' '.join(command)}\n{log.read().decode(errors='replace')[-2000:]}")
-    return Usage(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    return Usage(seconds, sum(times[:2]), sum(times[:4]), max(totals) / 1e6, max(workers) / 1e6)
 
 
 @dataclass
@@ -82,15 +114,19 @@ class Bench:
         print(f"{usage.seconds:6.1f} s  {trial}, {trial.method}, {trial.photos} photos", file=sys.stderr)
 
     def usage(self, trial: Trial) -> Usage:
-        """The fastest run, since other load on the machine only ever adds time, and the highest peak."""
-        seconds, megabytes = zip(*self._usages[trial], strict=True)
-        return Usage(min(seconds), max(megabytes))
+        """The median of each figure."""
+        return Usage(*np.median(self._usages[trial], axis=0))
 
-    def per_photo(self, trial: Trial) -> float:
-        """Milliseconds net of start-up, or NaN when the photos are too few to tell."""
-        net = self.usage(trial).seconds - self.usage(trial.start_up).seconds
+    def per_photo(self, trial: Trial, figure: str = "seconds") -> np.ndarray:
+        """Each repeat's milliseconds, net of the median start-up; NaN when the photos are too few to tell."""
+        wholes = np.array([getattr(usage, figure) for usage in self._usages[trial]])
+        net = wholes - getattr(self.usage(trial.start_up), figure)
         photos = trial.photos - (trial.method == trial.start_up.method)
-        return 1000 * net / photos if net > 0 else float("nan")
+        return np.where(net > 0, 1000 * net / photos, np.nan)
+
+    def ratio(self, trial: Trial, base: Trial) -> Spread:
+        """Repeat by repeat, since neighbours in time share the machine's mood."""
+        return Spread.of(self.per_photo(trial) / self.per_photo(base))
 
     def difference(self, ours: Trial, other: Trial) -> float:
         """The largest gap between two trials' maps of the first few photos, each scaled from 0 to 1."""
@@ -105,7 +141,9 @@ class Bench:
             mine = np.asarray(Image.fromarray(mine).resize(theirs.shape[::-1], Image.Resampling.BILINEAR))
             mine, theirs = ((values - values.min()) / (np.ptp(values) or 1) for values in (mine, theirs))
             gaps.append(np.abs(mine - theirs).max())
-        return float(max(gaps, default=0))
+        if not gaps:
+            sys.exit(f"No map of {ours} could be compared with one of {other}.")
+        return float(np.max(gaps))
 
     def _raw_maps(self, trial: Trial) -> Path:
         if trial.tool == OURS:  # again, reading the photos as the peers do
@@ -127,7 +165,7 @@ class Bench:
         return self._outputs.setdefault(trial, self.scratch / f"output{len(self._outputs)}")
 
     def _weights(self, model: str) -> object:
-        if model == TRIVIAL:
+        if model in (TRIVIAL, SLEEPING):
             return "random"
         file = self.scratch / f"{model}.pt"
         if not file.exists():

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from harness import OURS, TRIVIAL, Bench, Trial, execute
-from saliency_cli.host import usable_cores
+from harness import OURS, SLEEPING, TRIVIAL, Bench, Spread, Trial, execute
 
 PGC, CAPTUM, TORCHCAM = PEERS = "pytorch-grad-cam", "Captum", "torchcam"
 TUNED, PLAIN = "tuned Captum", "plain inference"
 FIVE_METHODS = "saliency,gradcam,gradcampp,layercam,inputxgrad"
+SMALL = "--gpus none --input-size 32 --resize 36"
 SAME_MAP = 1e-3
 # Any other rounding flips a few ReLUs, and each flip moves single pixels of an input gradient.
 SAME_GRADIENT = 0.1
@@ -22,6 +22,7 @@ class Goal(NamedTuple):
     bound: float
     at_least: bool = True
     is_speed: bool = True
+    unit: str = "x"
 
     @property
     def met(self) -> bool:
@@ -30,8 +31,8 @@ class Goal(NamedTuple):
     def row(self) -> list[str]:
         if self.is_speed and math.isnan(self.value):
             return [self.what, "lost in start-up: use more photos", "", ""]
-        value = f"{self.value:.2f}x" if self.is_speed else f"{self.value:.1e}"
-        bound = f"{'at least' if self.at_least else 'at most'} {self.bound:g}{'x' if self.is_speed else ''}"
+        value = f"{self.value:.2f}{self.unit}" if self.is_speed else f"{self.value:.1e}"
+        bound = f"{'at least' if self.at_least else 'at most'} {self.bound:g}{self.unit * self.is_speed}"
         return [self.what, value, bound, "yes" if self.met else "**no**"]
 
 
@@ -52,26 +53,23 @@ class Jobs:
         """Each trial's time per photo, as a multiple of the first one's."""
         bench = self.bench
         bench.measure(*trials)
-        ratios = [bench.per_photo(trial) / bench.per_photo(trials[0]) for trial in trials]
+        ratios = [bench.ratio(trial, trials[0]) for trial in trials]
         rows = [
             [
                 name,
                 f"{trial.photos:,}",
-                f"{bench.usage(trial).seconds:.1f}",
                 f"{bench.usage(trial.start_up).seconds:.1f}",
-                f"{bench.per_photo(trial):,.1f}",
+                f"{Spread.of(bench.per_photo(trial)):,.1f}",
                 f"{ratio:.2f}",
                 f"{bench.usage(trial).megabytes:,.0f}",
             ]
             for name, trial, ratio in zip(names or map(str, trials), trials, ratios, strict=True)
         ]
-        print_table(
-            title, ["", "Photos", "Whole, s", "Start-up, s", "Per photo, ms", "Ratio", "Peak MB"], rows
-        )
-        return ratios
+        print_table(title, ["", "Photos", "Start-up, s", "Per photo, ms", "Ratio", "Peak MB"], rows)
+        return [ratio.median for ratio in ratios]
 
     def _agreement(self, title: str, ours: Trial, other: Trial) -> Goal:
-        flips = other.method == "integratedgradients" or (other.tool, other.method) == (TUNED, "saliency")
+        flips = other.method in ("integratedgradients", "saliency")
         bound = SAME_GRADIENT if flips else SAME_MAP
         gap = self.bench.difference(ours, other)
         return Goal(
@@ -88,6 +86,7 @@ class Jobs:
         title = "Grad-CAM, ResNet-18"
         ours, *others = (Trial(tool, self.photos) for tool in (OURS, PLAIN, TUNED, *PEERS))
         _, plain, tuned, *peers = self._race(title, ours, *others)
+        yield Goal(f"{title}: speed against {CAPTUM}", peers[PEERS.index(CAPTUM)], 4)
         yield Goal(f"{title}: speed against the fastest peer", min(peers), 4)
         yield Goal(f"{title}: speed against {TUNED}", tuned, 2)
         yield Goal(f"{title}: speed against {PLAIN}", plain, 1)
@@ -98,7 +97,7 @@ class Jobs:
         return self._duel("Grad-CAM, ResNet-50", Trial(OURS, self.photos // 2, model="resnet50"), TUNED, 1)
 
     def saliency(self) -> Iterator[Goal]:
-        return self._duel("Saliency, ResNet-18", Trial(OURS, self.photos, "saliency"), TUNED, 1)
+        return self._duel("Saliency, ResNet-18", Trial(OURS, self.photos, "saliency"), TUNED, 1.3)
 
     def five(self) -> Iterator[Goal]:
         methods = ["saliency", FIVE_METHODS]
@@ -142,27 +141,49 @@ class Jobs:
             "`--help`": ["-m", "saliency_cli", "--help"],
             "A rerun with nothing to do": self.bench.command(done),
         }
-        seconds = {
-            name: min(execute(*command).seconds for _ in range(max(3, self.bench.repeats)))
-            for name, command in commands.items()
-        }
-        print_table("Start-up", ["", "Seconds"], ([name, f"{value:.2f}"] for name, value in seconds.items()))
+        repeats = [[execute(*each).seconds for each in commands.values()] for _ in range(self.bench.repeats)]
+        spreads = dict(zip(commands, map(Spread.of, zip(*repeats, strict=True)), strict=True))
+        print_table(
+            "Start-up", ["", "Seconds"], ([name, f"{spread:.2f}"] for name, spread in spreads.items())
+        )
+        seconds = {name: spread.median for name, spread in spreads.items()}
         torch = seconds.pop("import torch, torchvision")
         for name, value in seconds.items():
             yield Goal(f"{name}: time against importing torch", value / torch, 0.2, at_least=False)
 
-    def host(self) -> Iterable[Goal]:
-        trial = Trial(OURS, 10 * self.photos, model=TRIVIAL, flags="--gpus none")
-        self.bench.measure(trial)
-        rate, cores = 1000 / self.bench.per_photo(trial), usable_cores()
-        row = [
-            "Decode and write around a trivial model",
-            f"{trial.photos:,}",
-            f"{rate:.0f}",
-            f"{rate / cores:.0f}",
+    def host(self) -> Iterator[Goal]:
+        trials = [
+            Trial(OURS, 10 * self.photos, model=TRIVIAL, flags=f"{SMALL} {more}") for more in ("", "--report")
         ]
-        print_table("The host side alone", ["", "Photos", "Photos/s", "Photos/s per core"], [row])
-        return ()
+        self.bench.measure(*trials)
+        figures = ("main_cpu_seconds", "all_cpu_seconds", "seconds")
+        spreads = [[Spread.of(self.bench.per_photo(trial, figure)) for figure in figures] for trial in trials]
+        workers = [self.bench.usage(trial).worker_megabytes for trial in trials]
+        rows = [
+            [name, *(f"{spread:.2f}" for spread in row), f"{megabytes:.0f}"]
+            for name, row, megabytes in zip(("Overlays", "With `--report`"), spreads, workers, strict=True)
+        ]
+        header = ["", "Main process, ms", "All processes, ms", "Wall clock, ms", "Largest worker, MB"]
+        print_table(
+            f"The host side, per photo: {trials[0].photos:,} photos around a trivial model", header, rows
+        )
+        yield Goal(
+            "CPU time of the main process per photo",
+            max(row[0].median for row in spreads),
+            0.3,
+            False,
+            unit=" ms",
+        )
+        yield Goal("CPU time of all processes per photo", spreads[0][1].median, 7, False, unit=" ms")
+        yield Goal("Memory of a worker", max(workers), 100, False, unit=" MB")
+
+    def replicas(self) -> Iterator[Goal]:
+        four, one = (
+            Trial(OURS, self.photos, model=SLEEPING, flags=f"{SMALL} -b 4 --cpu-replicas {count}")
+            for count in (4, 1)
+        )
+        ratio = self._race("A model that only sleeps", four, one, names=["Four replicas", "One replica"])[1]
+        yield Goal("Four replicas: speed against one", ratio, 3.6)
 
     def scaling(self) -> Iterable[Goal]:
         ids = [",".join(map(str, range(count))) for count in range(1, self.gpus + 1)]

@@ -4,12 +4,14 @@ Each is written as its documentation has it, and imports only what it needs. run
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import numpy as np
 import torch
 import torchvision
 from PIL import Image
+from torch.utils.data import DataLoader
 from torchvision import transforms
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -22,6 +24,23 @@ PREPROCESS = transforms.Compose(
         transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
     ]
 )
+
+
+class Photos:
+    def __init__(self, folder):
+        self.files = sorted(folder.iterdir())
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        photo = Image.open(self.files[index]).convert("RGB")
+        return self.files[index].name, photo, PREPROCESS(photo)
+
+
+def collate(rows):
+    names, photos, inputs = zip(*rows, strict=True)
+    return names, photos, torch.stack(inputs)
 
 
 def unit(values):
@@ -102,7 +121,7 @@ def captum(model, method):
 
 
 def tuned_captum(model, method):
-    """Channels-last, frozen weights, no pass to find the class, a palette, and the fastest PNG level."""
+    """Loader workers, channels-last, frozen weights, no pass to find the class, a palette, the fastest PNG."""
     from matplotlib import colormaps
 
     model.requires_grad_(False).to(memory_format=torch.channels_last)
@@ -143,14 +162,15 @@ def main():
     explain, draw = TOOLS[args.tool](model.eval().to(DEVICE), args.method)
     raw = args.output / args.method / "raw"
     raw.mkdir(parents=True)
-    files = sorted(args.photos.iterdir())
-    for start in range(0, len(files), BATCH):
-        names = [file.name for file in files[start : start + BATCH]]
-        photos = [Image.open(args.photos / name).convert("RGB") for name in names]
-        maps = explain(torch.stack([PREPROCESS(photo) for photo in photos]).to(DEVICE))
+    workers = len(os.sched_getaffinity(0)) if args.tool == "tuned Captum" else 0
+    loader = DataLoader(
+        Photos(args.photos), BATCH, num_workers=workers, collate_fn=collate, pin_memory=DEVICE == "cuda"
+    )
+    for number, (names, photos, batch) in enumerate(loader):
+        maps = explain(batch.to(DEVICE))
         for name, photo, values in zip(names, photos, maps, strict=True) if draw else ():
             draw(photo, values, args.output / f"{name}.png")
-            if start == 0:  # enough to check that the tools agree
+            if number == 0:  # enough to check that the tools agree
                 np.save(raw / f"{name}.npy", values)
 
 

@@ -1,6 +1,6 @@
 """Time saliency beside Captum, torchcam and pytorch-grad-cam on a folder of photos, in Markdown tables.
 
-Needs Linux or macOS, and `pip install '.[bench]'`. It exits with 1 if the tools' maps disagree.
+Needs Linux, and `pip install '.[bench]'`. It exits with 1 if the tools' maps disagree.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from saliency_cli.host import usable_cores
 
 DEFAULT_JOBS = [
     *("gradcam", "resnet50", "saliency", "five", "ablationcam", "scorecam", "integratedgradients"),
-    *("occlusion", "memory", "growth", "startup", "host", "scaling"),
+    *("occlusion", "memory", "growth", "startup", "host", "replicas", "scaling"),
 ]
 ALL_JOBS = [*DEFAULT_JOBS, "ray"]
 PACKAGES = ("saliency-cli", "torch", "captum", "torchcam", "grad-cam")
@@ -33,7 +33,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Path]]:
     )
     parser.add_argument("--photos", type=int, default=160, help="for one-pass methods (default: 160)")
     parser.add_argument("--slow-photos", type=int, default=2, help="for multi-pass methods (default: 2)")
-    parser.add_argument("--repeats", type=int, default=1, help="runs to take the fastest of (default: 1)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of (default: 3)")
     parser.add_argument(
         "--weights", choices=["auto", "random"], default="auto", help="random needs no download"
     )
@@ -65,7 +65,7 @@ def main() -> int:
         sys.exit(f"{error.name} is missing. In the checkout, run: pip install '.[bench]'")
     gpus = gpu_names()
     # Otherwise each tool's first start-up would include reading its files from disk.
-    execute("-c", "import captum.attr, pytorch_grad_cam, torchcam, saliency_cli.batch.stages.pipeline")
+    execute("-c", "import captum.attr, pytorch_grad_cam, torchcam, saliency_cli.batch.model")
     print(f"{processor()}, {usable_cores()} cores, {', '.join(gpus) or 'no GPU'}. {versions}.")
     print(f"Runs of each trial: {args.repeats}. Start-up is the same program's Grad-CAM of one photo.")
     with tempfile.TemporaryDirectory(prefix="saliency-bench-") as scratch:

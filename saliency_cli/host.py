@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import math
+import ntpath
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+MAX_PATH = 248  # of a folder on Windows; a file may have 260
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
@@ -27,6 +29,18 @@ def _quotas(cgroups: Path) -> Iterator[int]:
             quota, period = (int(word) for part in parts for word in part.read_text().split())
             if quota > 0:
                 yield math.ceil(quota / period)
+
+
+def on_windows() -> bool:
+    return sys.platform == "win32"
+
+
+def long_path(path: str) -> str:
+    """An absolute path in the form in which Windows takes any length."""
+    if len(path) < MAX_PATH or not on_windows() or path.startswith("\\\\?\\"):
+        return path
+    path = ntpath.normpath(path)
+    return f"\\\\?\\UNC{path[1:]}" if path.startswith("\\\\") else f"\\\\?\\{path}"
 
 
 def keep_freed_memory() -> None:

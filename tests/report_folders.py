@@ -98,4 +98,4 @@ class HandMadeRun:
         with self.folder.locked():
             with Manifest(self.folder) as manifest:
                 manifest.append(record.line() for record in records)
-            return build_report(self.folder)
+            return build_report(self.folder)[0]

@@ -1,6 +1,8 @@
 """Small runs of the colour model, and what they leave behind."""
 
 import json
+import os
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -50,3 +52,10 @@ def stamps(output):
 
 def rewritten(output, before):
     return {name for name, stamp in stamps(output).items() if before.get(name) != stamp}
+
+
+def in_workers(monkeypatch, folder, code):
+    """Have every Python process that is started from now on run this code first."""
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(textwrap.dedent(code))
+    monkeypatch.setenv("PYTHONPATH", str(folder / "site"), prepend=os.pathsep)

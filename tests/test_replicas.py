@@ -13,6 +13,7 @@ import simulated_gpus
 from engine_models import assert_same, by_hand, captured, conv_net, gradcam, inputs, watch
 from saliency_cli import Explainer, SaliencyError
 from saliency_cli.engine.devices import resolve_gpus
+from saliency_cli.engine.precision import without_tf32
 from saliency_cli.errors import UsageError
 
 # Stock DataParallel trips over a deprecation of its own when gradients return to the CPU.
@@ -283,12 +284,34 @@ def test_four_replicas_are_inside_the_model_at_once(on):
 
 
 def test_tf32_is_off_inside_and_as_it_was_afterwards(machine):
-    model, seen, convolutions = conv_net(), set(), torch.backends.cudnn.conv
-    watch(model.high, lambda output: output.is_cpu or seen.add(convolutions.fp32_precision))
-    before = convolutions.fp32_precision, torch.backends.cudnn.allow_tf32
-    Explainer(model, gpus=FOUR).capture(inputs(4))
-    assert seen == {"ieee"}
-    assert (convolutions.fp32_precision, torch.backends.cudnn.allow_tf32) == before
+    def look(output):
+        if not output.is_cpu:
+            seen.add(tf32())
+            with torch.backends.cudnn.flags(enabled=False):  # as models with an RNN often do
+                pass
+
+    model, seen, before = conv_net(), set(), tf32()
+    watch(model.high, look)
+    Explainer(model, gpus=[1]).capture(inputs(4))
+    assert seen == {(False, False)} and tf32() == before == (True, False)
+
+
+def tf32():
+    cudnn = torch.backends.cudnn
+    assert not hasattr(cudnn, "conv") or (cudnn.conv.fp32_precision == "tf32") == cudnn.allow_tf32
+    return cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+
+def test_tf32_stays_off_until_the_last_of_two_explainers_has_finished():
+    torch.set_float32_matmul_precision("high")
+    try:
+        first, second = without_tf32(), without_tf32()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert tf32() == (False, False)
+        second.__exit__(None, None, None)
+        assert tf32() == (True, True) and torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize(

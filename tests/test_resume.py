@@ -1,6 +1,5 @@
 """The same command again does only what is missing, and no fault loses work."""
 
-import errno
 import json
 import os
 import random
@@ -18,7 +17,7 @@ import torchvision
 from PIL import Image
 
 from colour_model import Colours
-from runs import lines, model_flags, plant, plant_many, records, results, rewritten, stamps
+from runs import in_workers, lines, model_flags, plant, plant_many, records, results, rewritten, stamps
 from saliency_cli.store.folder import OutputFolder
 
 FORMAT_1 = Path(__file__).parent / "data/format1"
@@ -210,16 +209,19 @@ def test_a_dry_run_counts_and_writes_nothing(again, saliency, tmp_path):
     assert not (tmp_path / "fresh").exists()
 
 
-def test_a_full_disk_is_one_message_and_resumes(again, out, monkeypatch):
-    replace = os.replace
+def test_a_full_disk_is_one_message_and_resumes(again, out, monkeypatch, tmp_path):
+    full_at_green = """
+        import errno, os
 
-    def fail_on_green(source, destination):
-        if "green" in str(destination):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        replace(source, destination)
+        def replace(source, destination, real=os.replace):
+            if "green" in str(destination):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            real(source, destination)
 
+        os.replace = replace
+    """
     with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", fail_on_green)
+        in_workers(patch, tmp_path, full_at_green)
         again("--save", "raw", code=1)
     assert again.last.err.count("No space left") == 1 and "Traceback" not in again.last.err
     assert "gradcam/raw/blue/002.png.npy" not in again("--save", "raw")

@@ -1,6 +1,8 @@
 """`saliency run`: work out what the output folder still lacks, and make it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
 from saliency_cli.batch.progress import Progress
@@ -45,12 +47,13 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
         if items:
             card = card if session.stages else _open_model(session, recorded, len(items))
             _process(session, items, RunSetup.of(settings, card), recorded, manifest)
+        report = _start_report(session, changed=bool(items))
         asked = (
             manifest.select(key, settings.methods, setup.targets_for(labels.truth.get(key)))
             for key in with_targets
         )
         summary.tally(asked, len(card.classes))
-        _report(session, changed=bool(items))
+        summary.files = list(map(str, report()))
     return summary
 
 
@@ -83,10 +86,14 @@ def _process(
     run_file.write(session.folder)  # again, with the warnings that came up
 
 
-def _report(session: Session, changed: bool) -> None:
-    if session.settings.report:
-        from saliency_cli.report.build import build_report
+def _start_report(session: Session, changed: bool) -> Callable[[], list[Path]]:
+    """Returns a function that gives the report's files. A worker, if there is one, makes them meanwhile."""
+    if not session.settings.report:
+        if changed and session.folder.has(paths.REPORT):
+            warn(f"{paths.REPORT} is now out of date. Rebuild it: saliency report {session.settings.output}")
+        return list
+    if changed and session.workers:
+        return session.workers.report()
+    from saliency_cli.report.build import build_report
 
-        session.summary.files = [str(build_report(session.folder)), str(session.folder.root / paths.RESULTS)]
-    elif changed and session.folder.has(paths.REPORT):
-        warn(f"{paths.REPORT} is now out of date. Rebuild it: saliency report {session.settings.output}")
+    return partial(build_report, session.folder)

@@ -8,9 +8,12 @@ from typing import Protocol
 
 from saliency_cli.batch.items import Item, Outcome, RunSetup
 from saliency_cli.batch.progress import Progress, collected_warnings
+from saliency_cli.batch.stages.pipeline import Pipeline
+from saliency_cli.batch.stages.pool import Workers
 from saliency_cli.batch.summary import Summary
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import warn
+from saliency_cli.imaging.render import palette
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.inputs.discover import Found, discover
 from saliency_cli.inputs.labels import Labels, read_labels
@@ -38,16 +41,15 @@ class Session:
     progress: Progress
     resources: contextlib.ExitStack
     stages: Stages | None = None  # once the model is open
+    workers: Workers | None = None
 
     def open_model(self, request: Request, images: int, recorded: RunFile | None = None) -> ModelCard:
         """Start the workers or join the cluster; then import torch, which is slow, and load the model."""
-        from saliency_cli.batch.stages.pipeline import Pipeline, Workers
-        from saliency_cli.imaging.render import palette
 
         settings, on_passes = self.settings, self.progress.evaluated
         local = not settings.ray or settings.dry_run
         if local:
-            workers = Workers(settings, 0 if settings.dry_run else images)
+            self.workers = workers = Workers(settings, 0 if settings.dry_run else images)
             self.resources.callback(workers.close)
         palette(settings.colormap)  # a mistyped name should not wait for torch
         if not local:

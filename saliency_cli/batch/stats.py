@@ -54,10 +54,10 @@ def stats(settings: Settings, progress: Progress | None = None) -> Summary:
             reasons = "".join(f" {image}: {message}" for image, _, message in snapshot.failures[:1])
             raise SaliencyError(f"No image could be used, so there are no statistics.{reasons}")
         layers = snapshot.totals.tables()
-        folder.write(paths.CHANNELS, _as_csv(layers))
+        table = folder.write_table(paths.CHANNELS, lambda file: file.write(_as_csv(layers)))
         folder.write(paths.CHANNEL_PLOT, channel_plot(layers))
         snapshot.discard()
-        summary.files = [str(folder.root / name) for name in (paths.CHANNELS, paths.CHANNEL_PLOT)]
+        summary.files = [str(table), str(folder.root / paths.CHANNEL_PLOT)]
     return summary
 
 

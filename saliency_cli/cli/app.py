@@ -33,7 +33,7 @@ def main() -> None:
             for parameter in command.get_params(typer.Context(command, **_CONTEXT)):
                 if getattr(parameter, "is_flag", False):
                     parameter.metavar = ""  # Typer would print <bool>, though a switch takes no value
-        group(prog_name="saliency")
+        group(prog_name="saliency", windows_expand_args=False)  # it would expand --include "*.jpg" too
 
 
 def _print_version(asked: bool) -> None:
@@ -101,7 +101,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's o
     if not output.has(paths.RUN_FILE):
         raise UsageError(f"{folder} has no {paths.RUN_FILE}. Give the output folder of `saliency run`.")
     with output.locked(), quiet_libraries(verbose=False):
-        page = build_report(output)
+        page, _ = build_report(output)
     out.print(plain(page))
 
 
@@ -119,6 +119,22 @@ def inspect(settings: Settings) -> None:
     print_table(out, [*describe.card_rows(card), *(("GPU", gpu) for gpu in card.gpus or ["none visible"])])
     out.print()
     print_table(out, card.usable_layers.items(), "Usable with --layer", "Layout")
+
+
+@app.command()
+@takes_settings(["gpus", "cpu_replicas", "batch_size", "workers", "json_summary", "verbose"])
+def doctor(settings: Settings) -> None:
+    """Check that the devices give the CPU's answers, and time them. Needs no download."""
+    with quiet_libraries(settings.verbose), tuned_for_torch():
+        from saliency_cli.batch.doctor import doctor
+        from saliency_cli.cli.diagnosis import as_json, print_diagnosis
+
+        diagnosis = doctor(settings)
+    if settings.json_summary:
+        typer.echo(json.dumps(as_json(diagnosis)))
+    else:
+        print_diagnosis(diagnosis)
+    raise typer.Exit(0 if diagnosis.is_sound else 1)
 
 
 @app.command()

@@ -1,7 +1,6 @@
 """The terminal. Names from files and models go through `plain`, so they stay text."""
 
 import logging
-import sys
 from collections.abc import Iterable
 
 from rich.console import Console
@@ -16,9 +15,8 @@ err = Console(highlight=False, soft_wrap=True, stderr=True)
 
 def plain(text: object, style: str = "", *, lines: bool = False) -> Text:
     """No markup, and control characters or undecodable bytes shown as escapes."""
-    encoding = sys.stderr.encoding or "utf-8"
     shown = "".join(c if c.isprintable() or (lines and c == "\n") else ascii(c)[1:-1] for c in str(text))
-    return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style)
+    return Text(shown, style)
 
 
 def print_table(console: Console, rows: Iterable[Iterable[object]], *headings: str) -> None:

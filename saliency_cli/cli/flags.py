@@ -1,6 +1,8 @@
 """Command-line flags, made from the fields of Settings."""
 
+import glob
 import inspect
+import os
 import typing
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from saliency_cli import host
 from saliency_cli.cli.config import combine
 from saliency_cli.settings import Settings, about
 
@@ -26,6 +29,8 @@ def takes_settings(names: Collection[str]) -> Callable[[Callable[[Settings], Non
             given = {_key(name): value for name, value in flags.items() if value not in (None, [], ())}
             if "classes" in given:  # in a config's list a name may hold a comma; on a flag it separates
                 given["classes"] = ",".join(given["classes"])
+            if "inputs" in given and host.on_windows():  # whose shells leave patterns to the program
+                given["inputs"] = [path for text in given["inputs"] for path in _expanded(text)]
             function(combine(config, given))
 
         parameters = [_keyword(name, _annotation(name)) for name in Settings.model_fields if name in names]
@@ -36,6 +41,11 @@ def takes_settings(names: Collection[str]) -> Callable[[Callable[[Settings], Non
         return command
 
     return decorate
+
+
+def _expanded(pattern: str) -> list[str]:
+    pattern = os.path.expandvars(os.path.expanduser(pattern))
+    return [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True) or [pattern]
 
 
 def _key(name: str) -> str:

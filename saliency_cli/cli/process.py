@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import io
 import logging
 import os
 import signal
@@ -35,6 +36,9 @@ def _stop(number: int, _: FrameType | None) -> None:
 def as_a_command() -> Iterator[None]:
     """Errors become one message and an exit code."""
     before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it may lack a name's characters
+            stream.reconfigure(errors="backslashreplace")
     handler = LogToConsole()
     log.addHandler(handler)
     try:

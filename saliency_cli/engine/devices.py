@@ -2,15 +2,18 @@
 
 import contextlib
 import gc
+import importlib.metadata
+import platform
 import re
 import shutil
+import subprocess
 import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import cuda
 
-from saliency_cli import host
+from saliency_cli import __version__, host
 from saliency_cli.engine.precision import without_tf32
 from saliency_cli.errors import UsageError, counted, warn
 from saliency_cli.settings import values
@@ -90,7 +93,10 @@ def _capability(index: int) -> int:
 def _has_kernels(index: int) -> bool:
     if not (builds := _built_for()):  # ROCm names its own otherwise
         return True
-    card = _capability(index)
+    try:
+        card = _capability(index)
+    except (RuntimeError, AssertionError):  # then the check against the CPU will show what is wrong
+        return True
     return any(level <= card and (kind == "compute" or level // 10 == card // 10) for kind, level in builds)
 
 
@@ -118,6 +124,22 @@ def in_use(device: torch.device) -> Iterator[None]:
 def is_about_devices(error: BaseException | None) -> bool:
     signs = r"cuda|nvidia|same device|not (implemented|supported) on (the )?cpu|'cpu' backend"
     return re.search(signs, str(error), re.IGNORECASE) is not None
+
+
+def versions() -> dict[str, str]:
+    """What a bug report should say of this machine."""
+    found = {"saliency": __version__, "Python": platform.python_version(), "System": platform.platform()}
+    found |= {name: importlib.metadata.version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
+    found["CPU"] = f"{counted(host.usable_cores(), 'usable core')}, {torch.backends.cpu.get_cpu_capability()}"
+    found["CUDA"] = torch.version.cuda or "not in this build"
+    if torch.cuda.is_available():
+        found["cuDNN"] = str(torch.backends.cudnn.version())
+    with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        found["Driver"] = subprocess.check_output(query, text=True, timeout=20).split()[0]
+    return found | (
+        {f"GPU {index}": name for index, name in enumerate(visible_gpus())} or {"GPU": "none visible"}
+    )
 
 
 def compute_cores() -> int:

@@ -135,7 +135,8 @@ class Engine:
         def on_passes(passes: int) -> None:
             if cancelled.is_set():
                 raise Cancelled("The run was cancelled.")
-            self._on_passes(passes)
+            if passes:
+                self._on_passes(passes)
 
         running = Running(
             batch, request, rows if request.multi_pass else math.ceil(len(batch) / self._count), []

@@ -28,10 +28,11 @@ class OutOfMemory(Exception):
     """Without the traceback of the original, which would keep the failed pass's tensors alive."""
 
 
-def _outcome(work: Callable[..., Results], *arguments: Any) -> Results | Exception:
+def _outcome(work: Callable[..., Results], replica: nn.Module, shard: Shard, job: Job) -> Results | Exception:
     """An exception travels as a value: parallel_apply would rebuild it, with a traceback for its message."""
     try:
-        return work(*arguments)
+        job.on_passes(0)  # the run may have been cancelled while this was queued
+        return work(replica, shard, job)
     except Exception as error:
         if not devices.is_out_of_memory(error):
             return error
@@ -104,12 +105,14 @@ class CpuReplicas:
         shards = [batch[len(batch) * i // count : len(batch) * (i + 1) // count] for i in range(count)]
         cores, usual = max(1, self._cores // count), torch.get_num_threads()
 
-        def work(replica: nn.Module, shard: Batch) -> Results:
+        def work(replica: nn.Module, shard: Shard, job: Job) -> Results:
             if torch.get_num_threads() != cores:  # setting it also empties the kernel cache
                 torch.set_num_threads(cores)
                 with ThreadPoolExecutor(1) as other:  # that also set new threads' default, so put it back
                     other.submit(torch.set_num_threads, usual)
-            return replica(Shard.of(shard), job)
+            return replica(shard, job)
 
         each = zip(self._threads, self._replicas, shards, strict=False)
-        return [thread.submit(_outcome, work, replica, shard) for thread, replica, shard in each]
+        return [
+            thread.submit(_outcome, work, replica, Shard.of(shard), job) for thread, replica, shard in each
+        ]

@@ -1,8 +1,9 @@
 """From a raw map to colours on the photo."""
 
 import base64
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ SIGNED_COLORMAP = "RdBu_r"
 SKETCH_SIDE = 14
 PALETTES: dict[str, bytes] = {}  # those made so far
 _CLIP_PERCENTILE = 99  # a few extreme pixels would leave the rest of a pixel map invisible
-_DIMMED = [round(level * 0.35) for level in range(256)] * 3
+_DIMMED = np.uint16(90)  # of 256
+_COARSE_SIDE = 32
 
 
 def palette(colormap: str) -> bytes:
@@ -52,9 +54,17 @@ def limits(raw: np.ndarray, kind: Kind) -> tuple[float, float]:
 
 
 def _resized(raw: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    return np.asarray(
-        Image.fromarray(raw.astype(np.float32, copy=False)).resize(size, Image.Resampling.BILINEAR)
-    )
+    raw = raw.astype(np.float32, copy=False)
+    if max(raw.shape) <= _COARSE_SIDE:  # the same values, in a quarter of the time
+        return _weights(raw.shape[0], size[1]) @ raw @ _weights(raw.shape[1], size[0]).T
+    return np.asarray(Image.fromarray(raw).resize(size, Image.Resampling.BILINEAR))
+
+
+@lru_cache(256)
+def _weights(cells: int, pixels: int) -> np.ndarray:
+    """(pixels, cells): Pillow's resizing along one axis, as a matrix."""
+    identity = Image.fromarray(np.eye(cells, dtype=np.float32))
+    return np.asarray(identity.resize((cells, pixels), Image.Resampling.BILINEAR))
 
 
 def _levels(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -100,8 +110,10 @@ class Canvas:
         return self._seen_part.convert("L").convert("RGB")
 
     @cached_property
-    def _dimmed(self) -> Image.Image:
-        return self.picture.point(_DIMMED)
+    def _dimmed(self) -> np.ndarray:
+        dimmed = np.asarray(self.picture) * _DIMMED
+        dimmed >>= 8
+        return dimmed
 
     def colormap_for(self, kind: Kind) -> str:
         return SIGNED_COLORMAP if is_signed(kind) else self.colormap
@@ -109,7 +121,7 @@ class Canvas:
     def heatmap(self, raw: np.ndarray, kind: Kind) -> np.ndarray:
         """The colours alone, and black where the model saw nothing."""
         colours = self._colours(self._map_levels(raw, kind), kind)
-        return self._placed(colours, Image.new("RGB", self.picture.size))
+        return self._placed(colours, lambda: np.zeros((self.picture.height, self.picture.width, 3), np.uint8))
 
     def overlay(self, raw: np.ndarray, kind: Kind) -> np.ndarray:
         levels = self._map_levels(raw, kind)
@@ -118,7 +130,7 @@ class Canvas:
             blended = Image.blend(self._seen_part, colours, self.alpha)
         else:  # fine or signed marks would drown in the photo's own colours
             blended = Image.composite(colours, self._seen_grey, levels.point(_opacity(self.alpha, kind)))
-        return self._placed(blended, self._dimmed)
+        return self._placed(blended, lambda: self._dimmed.astype(np.uint8))
 
     def _map_levels(self, raw: np.ndarray, kind: Kind) -> Image.Image:
         values = _resized(raw, self._map_size)
@@ -133,12 +145,12 @@ class Canvas:
         indexed.putpalette(palette(self.colormap_for(kind)))
         return indexed.convert("RGB")
 
-    def _placed(self, part: Image.Image, background: Image.Image) -> np.ndarray:
-        if part.size != background.size:
-            background = background.copy()
-            background.paste(part, self._seen)
-            part = background
-        return np.asarray(part)
+    def _placed(self, part: Image.Image, background: Callable[[], np.ndarray]) -> np.ndarray:
+        if part.size == self.picture.size:
+            return np.asarray(part)
+        whole, (left, top, right, bottom) = background(), self._seen
+        whole[top:bottom, left:right] = np.asarray(part)
+        return whole
 
 
 @cache

@@ -1,5 +1,6 @@
 """report_files/: what the page fetches only when it is looked at."""
 
+import glob
 import hashlib
 import json
 import os
@@ -37,8 +38,7 @@ class Assets:
         return name
 
     def remove_unused(self) -> None:
-        root = self._folder.root
         for pattern in ("data/*.js", "photos/*/*.jpg"):
-            for file in (root / paths.REPORT_ASSETS).glob(pattern):
-                if (path := file.relative_to(root).as_posix()) not in self._used:
+            for file in glob.iglob(f"{paths.REPORT_ASSETS}/{pattern}", root_dir=self._folder.root):
+                if (path := file.replace(os.sep, "/")) not in self._used:
                     self._folder.remove_result(path)

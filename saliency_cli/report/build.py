@@ -57,8 +57,8 @@ class _Contents:
             self.failures.append((failed[-1].image, failed[-1].error.message))
 
 
-def build_report(folder: OutputFolder) -> Path:
-    """Write the report of whatever the manifest holds. The caller holds the folder's lock."""
+def build_report(folder: OutputFolder) -> list[Path]:
+    """Write the page and the table of whatever the manifest holds. The caller holds the folder's lock."""
     run = RunFile.read(folder)
     if run is None:
         raise UsageError(
@@ -71,7 +71,7 @@ def build_report(folder: OutputFolder) -> Path:
         for records, photo in _images(folder, run):
             found.add(records, photo)
             results.add(records)
-        results.write(folder)
+        table = results.write(folder)
     warnings = [*run.warnings, *filter(None, [found.totals.near_chance])]
     if found.without_photo:
         warnings.append(
@@ -81,7 +81,7 @@ def build_report(folder: OutputFolder) -> Path:
         warn(warnings[-1])
     folder.write(paths.REPORT, printable(_page(run, found, assets, warnings)).encode())
     assets.remove_unused()
-    return folder.root / paths.REPORT
+    return [folder.root / paths.REPORT, table]
 
 
 def _images(folder: OutputFolder, run: RunFile) -> Iterator[tuple[list[Record], str | None]]:
@@ -95,7 +95,11 @@ def _images(folder: OutputFolder, run: RunFile) -> Iterator[tuple[list[Record], 
     with Manifest(folder, strict=True) as manifest, ThreadPoolExecutor(usable_cores()) as pool:
         waiting = map(current, manifest.distinct_images())
         while images := list(islice(waiting, _IMAGES_AT_ONCE)):
-            yield from zip(images, pool.map(photo, images), strict=True)
+            # Threads pay only where there is something to decode.
+            saved = all(
+                folder.has(paths.thumbnail_path(records[-1].source_sha256 or "")) for records in images
+            )
+            yield from zip(images, (map if saved else pool.map)(photo, images), strict=True)
 
 
 def _methods(run: RunFile, pairs: list[tuple[str, str]]) -> dict[str, dict[str, Any]]:

@@ -4,7 +4,8 @@ import codecs
 import csv
 import json
 from collections.abc import Sequence
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, BinaryIO
 
 from saliency_cli.analysis.totals import truth_of
 from saliency_cli.store import paths
@@ -62,12 +63,15 @@ class ResultsTable:
             self._kinds.update(files)
             self._spool.write(json.dumps([cells, metrics | files]) + "\n")
 
-    def write(self, folder: OutputFolder) -> None:
+    def write(self, folder: OutputFolder) -> Path:
         extras = [*sorted(self._metrics), *sorted(self._kinds)]
         self._spool.seek(0)
-        with folder.open(paths.RESULTS) as file:
+
+        def fill(file: BinaryIO) -> None:
             table = csv.writer(codecs.getwriter("utf-8-sig")(file))  # Excel needs the mark to read UTF-8
             table.writerow([*_COLUMNS, *map(text_cell, extras)])
             for cells, named in map(json.loads, self._spool):
                 row = [*cells, *map(named.get, extras)]
                 table.writerow([text_cell(cell) if isinstance(cell, str) else cell for cell in row])
+
+        return folder.write_table(paths.RESULTS, fill)

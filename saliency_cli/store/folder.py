@@ -5,14 +5,15 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from saliency_cli.errors import ImageError, SaliencyError
+from saliency_cli import host
+from saliency_cli.errors import ImageError, SaliencyError, warn
 from saliency_cli.store import paths
 
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL, errno.EISDIR)
@@ -74,19 +75,38 @@ class OutputFolder:
 
     def _make_folder(self, relative: str) -> None:
         if relative not in self._checked:
-            self.inside(relative).mkdir(parents=True, exist_ok=True)
+            os.makedirs(host.long_path(str(self.inside(relative))), exist_ok=True)
             self._checked.add(relative)
 
     @contextlib.contextmanager
     def open(self, relative: str) -> Iterator[BinaryIO]:
         """A file that takes its name only once it is complete."""
-        partial = f"{self.root}/{paths.SCRATCH}/{uuid.uuid4().hex}"
+        partial = self._for_system(f"{paths.SCRATCH}/{uuid.uuid4().hex}")
         with self.writing():
             self._make_folder(paths.SCRATCH)
             self._make_folder(os.path.dirname(relative))
             with open(partial, "wb") as file:
                 yield file
-            os.replace(partial, f"{self.root}/{relative}")
+            os.replace(partial, self._for_system(relative))
+
+    def _for_system(self, relative: str) -> str:
+        return host.long_path(f"{self.root}/{relative}")
+
+    def write_table(self, name: str, fill: Callable[[BinaryIO], object]) -> Path:
+        """Windows cannot replace a file that Excel has open. The new table then goes beside it."""
+        draft, beside = f"{paths.SCRATCH}/{name}", paths.beside(name)
+        with self.open(draft) as file:
+            fill(file)
+        with self.writing():
+            try:
+                os.replace(self.root / draft, self.root / name)
+            except PermissionError:
+                os.replace(self.root / draft, self.root / beside)
+                warn(f"{name} is open in another program, so it is out of date. The new one is {beside}.")
+                return self.root / beside
+        with contextlib.suppress(OSError):
+            (self.root / beside).unlink()
+        return self.root / name
 
     def write(self, relative: str, data: bytes) -> None:
         with self.open(relative) as file:
@@ -97,15 +117,20 @@ class OutputFolder:
         try:
             self.write(relative, data)
         except SaliencyError as error:
-            if isinstance(cause := error.__cause__, OSError) and cause.errno in _BAD_NAME:
-                raise ImageError(
-                    "bad_name", f"Cannot create {relative}: {cause.strerror}. Rename it."
-                ) from error
+            cause = error.__cause__
+            assert isinstance(cause, OSError) or cause is None
+            # Where Windows keeps to its old limit, it calls a longer path not found.
+            too_long = (
+                isinstance(cause, FileNotFoundError) and len(f"{self.root}/{relative}") >= host.MAX_PATH
+            )
+            if cause and (too_long or cause.errno in _BAD_NAME):
+                reason = "the path is too long" if too_long else cause.strerror
+                raise ImageError("bad_name", f"Cannot create {relative}: {reason}. Rename it.") from error
             raise
 
     def has(self, relative: str) -> bool:
         try:
-            return os.stat(f"{self.root}/{relative}").st_size > 0  # a power cut can leave an empty file
+            return os.stat(self._for_system(relative)).st_size > 0  # a power cut can leave an empty file
         except OSError:
             return False
 
@@ -114,4 +139,4 @@ class OutputFolder:
         path = Path(os.path.realpath((self.root / relative).parent), os.path.basename(relative))
         if any(path.parent.is_relative_to(self.root / name) for name in paths.OWN_NAMES):
             with self.writing():
-                path.unlink(missing_ok=True)
+                Path(host.long_path(str(path))).unlink(missing_ok=True)

@@ -26,6 +26,10 @@ def result_path(kind: str, method: str, key: str, target_suffix: str) -> str:
     return f"{kind if kind in _SHARED_KINDS else f'{method}/{kind}'}/{folder}{slash}{name}{ending}"
 
 
+def beside(table: str) -> str:
+    return table.replace(".csv", ".new.csv")
+
+
 def thumbnail_path(source_sha256: str) -> str:
     """Named by content, so a changed photo never shows an old thumbnail."""
     return f"{REPORT_ASSETS}/photos/{source_sha256[:2]}/{source_sha256[2:20]}.jpg"

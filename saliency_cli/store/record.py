@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, TypeAdapter, ValidationError
 
 from saliency_cli.store.card import Stored
 
@@ -101,7 +101,10 @@ _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator
 
 
 def parse(text: bytes) -> Record:
-    return _RECORD.validate_python(json.loads(text))
+    try:
+        return _RECORD.validate_json(text)
+    except ValidationError:  # its quicker parser also refuses the escapes of a name that is not UTF-8
+        return _RECORD.validate_python(json.loads(text))
 
 
 def split(records: Sequence[Record]) -> tuple[list[Result], list[Failure]]:

@@ -17,7 +17,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from saliency_cli.batch.items import Item, Outcome, RunSetup
-from saliency_cli.batch.stages.pipeline import Pipeline, Workers
+from saliency_cli.batch.stages.pipeline import Pipeline
+from saliency_cli.batch.stages.pool import Workers
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import SaliencyError, reported_as, with_flags
 from saliency_cli.host import keep_freed_memory

@@ -5,72 +5,20 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, islice, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from saliency_cli.batch.items import Item, Outcome, RunSetup
-from saliency_cli.batch.stages.load import FailedImage, Stamp
-from saliency_cli.batch.stages.processes import Call, Crash, Process
-from saliency_cli.batch.stages.save import failed
-from saliency_cli.batch.stages.shared_memory import SharedMemory
-from saliency_cli.batch.stages.worker import Ready, Worker
+from saliency_cli.batch.stages.pool import Workers
+from saliency_cli.batch.stages.processes import Call
+from saliency_cli.batch.stages.worker import Ready
 from saliency_cli.engine.request import Batch
-from saliency_cli.errors import ImageError, blaming_the_model
-from saliency_cli.host import usable_cores
-from saliency_cli.imaging.render import SIGNED_COLORMAP, palette
-from saliency_cli.settings import Settings
+from saliency_cli.errors import blaming_the_model
 from saliency_cli.tasks.base import Query
 
 if TYPE_CHECKING:
     from saliency_cli.engine.engine import Engine, Running
-
-_MOST_WORKERS = 32
-_IMAGES_PER_WORKER = 16  # fewer take less time than a worker takes to start
-
-
-class Workers:
-    """The processes that load and save. They start at once, and are told of the run later."""
-
-    def __init__(self, settings: Settings, images: int) -> None:
-        automatic = min(usable_cores(), _MOST_WORKERS, math.ceil(images / _IMAGES_PER_WORKER))
-        count = automatic if settings.workers == "auto" else min(settings.workers, images)
-        self.memory = SharedMemory.create()
-        self.processes = [
-            Process(f"{Worker.__module__}:Worker", self.memory.descriptors) for _ in range(count)
-        ]
-
-    def close(self) -> None:
-        for process in self.processes:
-            process.close()
-        self.memory.close()
-
-    def submit(self, calls: Sequence[Call | None]) -> Iterator[Any]:
-        """The answers, in order; reading them waits. A batch's row always goes to the same worker."""
-        count = len(self.processes)
-        shares = [list(filter(None, calls[first::count])) for first in range(count)]
-        tickets = [
-            process.submit(share) if share else None
-            for process, share in zip(self.processes, shares, strict=True)
-        ]
-
-        def in_order() -> Iterator[Any]:
-            each = [
-                iter(p.answers(ticket) if ticket else ())
-                for p, ticket in zip(self.processes, tickets, strict=True)
-            ]
-            for row, call in enumerate(calls):
-                answer = next(each[row % count]) if call else None
-                if isinstance(answer, Exception):
-                    raise answer
-                yield _crashed(call[1], answer) if call and isinstance(answer, Crash) else answer
-
-        return in_order()
-
-
-def _crashed(item: Item, crash: Crash) -> Outcome:
-    message = f"It ended the process that worked on it ({crash.how}). Convert it, or make a smaller copy."
-    return failed(FailedImage(item, Stamp(), ImageError("crashed", message)))
 
 
 @dataclass
@@ -111,10 +59,7 @@ class Pipeline:
         )
         if not size:
             return
-        memory = self.workers.memory.map(size)
-        palettes = {name: palette(name) for name in (setup.settings.colormap, SIGNED_COLORMAP)}
-        for process in self.workers.processes:
-            process.configure("configure", setup, self.workers.memory, size, palettes)
+        memory = self.workers.configure(setup, size)
 
         def load(batch: Sequence[Item]) -> Iterator[Ready | Outcome]:
             return self.workers.submit([("load", item, row * slot) for row, item in enumerate(batch)])
@@ -145,17 +90,18 @@ class Pipeline:
     def _save(self, batch: _InEngine) -> Iterator[Outcome]:
         with blaming_the_model():
             results = iter(self.engine.finish(batch.running))
-        outcomes, calls = list[Outcome | None](), list[Call | None]()
+        steps: list[Outcome | Call] = []
         for item, loaded in zip(batch.items, batch.loaded, strict=True):
-            if isinstance(loaded, Outcome) or not item.pending:
-                outcomes.append(
-                    loaded if isinstance(loaded, Outcome) else Outcome(item.key, [], result=next(results))
-                )
-                calls.append(None)
+            if isinstance(loaded, Outcome):  # it failed to load
+                steps.append(loaded)
+            elif item.pending:
+                steps.append(("save", item, loaded.sha256, next(results)))
             else:
-                outcomes.append(None)
-                calls.append(("save", item, loaded.sha256, next(results)))
-        return (known or saved for known, saved in zip(outcomes, self.workers.submit(calls), strict=True))
+                steps.append(Outcome(item.key, [], result=next(results)))
+        saved = self.workers.submit([None if isinstance(step, Outcome) else step for step in steps])
+        return (
+            step if isinstance(step, Outcome) else outcome for step, outcome in zip(steps, saved, strict=True)
+        )
 
 
 def _query(item: Item, setup: RunSetup) -> Query:

@@ -16,6 +16,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from saliency_cli.batch.progress import collected_warnings
@@ -35,7 +36,7 @@ class Crash:
 
 
 @dataclass
-class Ticket:
+class _Ticket:
     calls: Sequence[Call]
     answers: list[Any] | None = None
 
@@ -45,7 +46,7 @@ class Process:
 
     def __init__(self, factory: str, descriptors: Sequence[int] = ()) -> None:
         self._factory, self._descriptors = factory, descriptors
-        self._unanswered: deque[Ticket] = deque()
+        self._unanswered: deque[_Ticket] = deque()
         self._configuration: list[Call] = []
         self._start()
 
@@ -54,13 +55,15 @@ class Process:
         self._configuration = [call]
         self.submit(self._configuration)
 
-    def submit(self, calls: Sequence[Call]) -> Ticket:
-        self._unanswered.append(ticket := Ticket(calls))
+    def submit(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
+        """Returns a function that waits for each call's answer: its value, its exception, or a Crash."""
+        if not calls:
+            return list
+        self._unanswered.append(ticket := _Ticket(calls))
         self._send(calls)
-        return ticket
+        return partial(self._wait_for, ticket)
 
-    def answers(self, ticket: Ticket) -> list[Any]:
-        """For each call: what it returned, the exception that it raised, or a Crash."""
+    def _wait_for(self, ticket: _Ticket) -> list[Any]:
         while ticket.answers is None:
             if (answers := self._receive()) is None:
                 self._recover()
@@ -83,7 +86,7 @@ class Process:
             stdout=subprocess.PIPE,
             pass_fds=self._descriptors,
             env=os.environ | _ONE_THREAD,
-            start_new_session=True,  # Ctrl-C is for the run, which then ends its workers
+            process_group=0,  # Ctrl-C is for the run, which then ends its workers
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._send(sys.path)

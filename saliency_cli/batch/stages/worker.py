@@ -1,5 +1,6 @@
 """What a worker process does: it loads photos, keeps them, and draws on them. It never imports torch."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from saliency_cli.imaging.geometry import box_mask
 from saliency_cli.store.folder import OutputFolder
 
 # Of the pictures that wait for their maps. One that does not fit is dropped, and decoded again.
-_HELD_PIXELS, _MOST_HELD_PIXELS = 9_000_000, 50_000_000
+_HELD_PIXELS, _MOST_HELD_PIXELS = 10_000_000, 50_000_000
 _HELD_IF_LARGE = 12
 
 
@@ -70,6 +71,11 @@ class Worker:
             if isinstance(image, FailedImage)
             else save(image, result, self._setup, self._folder)
         )
+
+    def report(self) -> list[Path]:
+        from saliency_cli.report.build import build_report
+
+        return build_report(self._folder)
 
 
 def _pixels(image: LoadedImage) -> int:
