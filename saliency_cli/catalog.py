@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import reduce
 from operator import or_
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from saliency_cli.errors import UsageError, nearest
 
@@ -26,6 +26,9 @@ class Need(Flag):
     INPUT_GRADIENTS = auto()
     GUIDED_GRADIENTS = auto()
     ATTENTION = auto()
+    ATTENTION_GRADIENTS = auto()
+    BLOCKS = auto()  # the inputs of the model's repeated blocks
+    BALANCED_GRADIENTS = auto()
     PERTURBED_GRADIENTS = auto()  # input gradients, from passes of its own
 
 
@@ -72,6 +75,19 @@ class Method:
         return self.kind == "cam"
 
 
+class Choice(NamedTuple):
+    """What `-m auto` stands for on some model."""
+
+    method: str
+    views: int = 1
+
+    def options(self, given: Options) -> Options:
+        """The views go to this method alone, so that those beside it keep their own numbers."""
+        if self.views == 1:
+            return given
+        return {**given, self.method: {"views": self.views, **given.get(self.method, {})}}
+
+
 @dataclass(frozen=True)
 class Metric:
     summary: str
@@ -98,13 +114,20 @@ class FileKind:
 
 _LAYER = Need.ACTIVATIONS | Need.GRADIENTS
 _OWN_BACKWARD = "shared pass + 1 backward"
-CONTROL = "random"
+_SCRATCH = Option(2.0, "leave out tokens with over this many times the median norm; 0 keeps all", 0, 1000)
+_SINKS = Option(4.0, "damp tokens that get over this many times the median attention; 0 damps none", 0, 1000)
+AUTO = "auto"
+CONTROL = "random"  # run beside every metric
+CENTRE = "centre"  # ranked in the metrics of boxes, without being run
+CONTROLS = (CONTROL, CENTRE)
+CENTRE_SPREAD = 1 / 6  # the blob's standard deviation, as a share of each side
 
 # fmt: off
 METHODS: dict[str, Method] = {
     "gradcam": Method(
         "Grad-CAM", "Channels weighted by their mean gradient.",
-        "Selvaraju et al. 2017, arXiv:1610.02391", "cam", _LAYER),
+        "Selvaraju et al. 2017, arXiv:1610.02391", "cam", _LAYER,
+        options={"views": Option(0, "views for this method alone; 0 follows --views", 0, 16)}),
     "gradcampp": Method(
         "Grad-CAM++", "Channels weighted by their positive gradients. Hardly depends on the class.",
         "Chattopadhay et al. 2018, arXiv:1710.11063", "cam", _LAYER),
@@ -148,13 +171,15 @@ METHODS: dict[str, Method] = {
         "1 forward and backward per sample",
         {"samples": Option(25, "noisy copies"),
          "noise": Option(0.15, "standard deviation, as a share of the image's range", 0, 10)},
-        multi_pass=True),
+        multi_pass=True, revision=2),
     "integratedgradients": Method(
         "Integrated Gradients", "Gradients summed along the path from a baseline, signed.",
         "Sundararajan et al. 2017, arXiv:1703.01365", "signed pixels", Need.PERTURBED_GRADIENTS,
         "1 forward and backward per step",
-        {"steps": Option(50, "Gauss-Legendre steps", most=2000),
-         "baseline": Option("mean", "where the path starts", choices=("mean", "black", "blur"))},
+        {"steps": Option(50, "points along the path", most=2000),
+         "baseline": Option("mean", "where the path starts", choices=("mean", "black", "blur")),
+         "spacing": Option("gauss", "Gauss-Legendre points, or most where the logit is steep",
+                           choices=("gauss", "adaptive"))},
         multi_pass=True),
     "guidedbackprop": Method(
         "Guided Backprop", "Only positive gradients pass each ReLU. Hardly depends on the class.",
@@ -175,13 +200,27 @@ METHODS: dict[str, Method] = {
         {"masks": Option(2000, "random masks"),
          "grid": Option(7, "cells along each side of a mask", 2, 64),
          "keep": Option(0.5, "chance that a cell stays visible", 0.01, 0.99)},
-        multi_pass=True),
+        multi_pass=True, revision=2),
     "rollout": Method(
         "Attention Rollout", "Attention followed through a ViT's blocks. The same for every class.",
-        "Abnar and Zuidema 2020, arXiv:2005.00928", "relative", Need.ATTENTION),
+        "Abnar and Zuidema 2020, arXiv:2005.00928", "relative", Need.ATTENTION | Need.BLOCKS,
+        options={"sinks": _SINKS, "scratch": _SCRATCH}, revision=2),
+    "chefer": Method(
+        "Chefer", "Rollout of the attention that speaks for the class: attention times its gradient.",
+        "Chefer, Gur and Wolf 2021, arXiv:2103.15679", "relative", Need.ATTENTION_GRADIENTS, _OWN_BACKWARD),
+    "libra": Method(
+        "Libra", "Each patch's share of the logit in the last blocks, by balanced gradients.",
+        "after Mehri et al. 2025, arXiv:2411.16760", "cam", Need.BLOCKS | Need.BALANCED_GRADIENTS,
+        "1 forward, part of 1 backward",
+        {"blocks": Option(0.25, "share of the blocks that are summed, from the last", 0, 1),
+         "biases": Option("no", "add what the biases contribute", choices=("no", "yes")),
+         "scratch": _SCRATCH}),
     CONTROL: Method(
         "Random", "Coarse noise: the control that every method should beat.",
         "none", "relative", Need.NOTHING, "none", {"grid": Option(7, "cells along each side", 2, 1024)}),
+    CENTRE: Method(
+        "Centre", "A blob in the middle, where photographers put things: the control for boxes.",
+        "none", "relative", Need.NOTHING, "none"),
 }
 
 _STEPS = {"steps": Option(16, "equal steps from no pixel to every pixel", most=1000)}

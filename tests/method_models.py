@@ -6,9 +6,22 @@ from torchvision.models import VisionTransformer
 from torchvision.models.resnet import BasicBlock
 
 from saliency_cli import Explainer
+from saliency_cli.catalog import METHODS, Need
 
 QUICK = {"smoothgrad.samples": 5, "integratedgradients.steps": 6, "rise.masks": 11, "occlusion.patch": 12}
 SIZE = (24, 32)  # oblong, so that swapped axes show
+
+
+def needs_attention(method):
+    return bool(METHODS[method].needs & (Need.ATTENTION | Need.ATTENTION_GRADIENTS))
+
+
+def needs_blocks(method):
+    """And so a model such as `vit`."""
+    return needs_attention(method) or Need.BLOCKS in METHODS[method].needs
+
+
+FOR_ANY_CNN = [name for name in METHODS if not needs_blocks(name)]
 
 
 class SmallResNet(nn.Module):

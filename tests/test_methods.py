@@ -8,7 +8,17 @@ import torch
 from torch import nn
 
 import simulated_gpus
-from method_models import QUICK, assert_same, explainer, images, resnet, seeded, vit
+from method_models import (
+    FOR_ANY_CNN,
+    QUICK,
+    assert_same,
+    explainer,
+    images,
+    needs_blocks,
+    resnet,
+    seeded,
+    vit,
+)
 from saliency_cli.catalog import METHODS
 from saliency_cli.engine.methods import FUNCTIONS
 
@@ -18,7 +28,7 @@ every_method = pytest.mark.parametrize("method", METHODS)
 
 def case(method):
     """A model that suits the method, its layer, and a batch. In float64, differences are logic's."""
-    if method == "rollout":
+    if needs_blocks(method):
         return vit().double(), "auto", images(5, (24, 24)).double()
     return resnet().double(), "middle", images(5).double()
 
@@ -31,7 +41,7 @@ def alone(method):
 
 def test_functions_take_the_catalogs_options():
     taken = {name: set(inspect.signature(function).parameters) for name, function in FUNCTIONS.items()}
-    assert taken == {name: {"probe", *method.options} for name, method in METHODS.items()}
+    assert taken == {name: {"probe", *method.options} - {"views"} for name, method in METHODS.items()}
 
 
 @every_method
@@ -43,7 +53,12 @@ def test_maps_are_finite_and_say_something(method):
 
 
 @pytest.mark.parametrize(
-    "methods", [[name for name in METHODS if name != "rollout"], ["gradcam", "rollout", "ablationcam"]]
+    "methods",
+    [
+        FOR_ANY_CNN,
+        ["gradcam", *filter(needs_blocks, METHODS), "ablationcam"],
+        ["eigencam", "libra", "rollout"],  # no true gradient, so the shared pass is the balanced one
+    ],
 )
 def test_alone_equals_shared(methods):
     model, layer, batch = case(methods[1])
@@ -109,7 +124,7 @@ def test_signals_and_volumes_get_maps_of_their_own_rank(convolution, size):
         cells = 4 * torch.Size(side // 2 for side in size).numel()
         return nn.Sequential(convolution(2, 4, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(cells, 3))
 
-    methods = [name for name in METHODS if name != "rollout"]
+    methods = FOR_ANY_CNN
     maps = explainer(seeded(make), "1").explain(images(2, size, 2), methods, options=QUICK)
     for method in set(methods) - {"random"}:
         expected = tuple(side // 2 for side in size) if METHODS[method].is_cam else size

@@ -19,7 +19,7 @@ def passes(monkeypatch):
     def counting(original):
         return lambda probe, inputs, *more: rows.append(len(inputs)) or original(probe, inputs, *more)
 
-    for name in ("evaluate", "input_gradients_at"):
+    for name in ("evaluate", "scores_and_gradients_at"):
         monkeypatch.setattr(Probe, name, counting(getattr(Probe, name)))
     return rows
 
@@ -131,3 +131,10 @@ def test_no_evaluation_is_larger_than_the_batch_size(method, passes):
     options = {"rise.masks": 20, "occlusion.patch": 12}
     explainer(resnet(), batch_size=4).explain(images(2), method, options=options)
     assert max(passes) == 4
+
+
+@pytest.mark.parametrize("steps", [1, 9, 50])
+def test_adaptive_spacing_takes_its_steps_and_no_more(steps, passes):
+    options = {"integratedgradients": {"spacing": "adaptive", "steps": steps}}
+    explainer(resnet(), batch_size=4).explain(images(1), "integratedgradients", options=options)
+    assert sum(passes) == steps + 1 and max(passes) <= 4  # and the baseline

@@ -9,6 +9,7 @@ from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from scipy.ndimage import gaussian_filter
 from torch import nn
 
+import simulated_gpus
 from method_models import SIZE, Window, assert_same, explainer, images, resnet, seeded, vit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:captum")
@@ -126,6 +127,40 @@ def test_integrated_gradients_equal_captums(baseline):
     assert_same(maps["integratedgradients"], theirs.sum(1), 1e-3)
 
 
+class Step(nn.Module):
+    """A pixel counts once it is past a threshold of its own: the whole rise is in a sliver of the path."""
+
+    def by_pixel(self, x):
+        return (400 * (x - torch.linspace(0.04, 0.06, x[0].numel()).reshape(x.shape[1:]))).sigmoid()
+
+    def forward(self, x):
+        return self.by_pixel(x).flatten(1).sum(1, keepdim=True) * torch.tensor([1, -1])
+
+
+def test_adaptive_integrated_gradients_find_a_steep_rise_that_gauss_legendre_straddles():
+    model, image = Step(), torch.ones(1, 1, 4, 4)
+    exact = (model.by_pixel(image) - model.by_pixel(0 * image))[:, 0]
+
+    def maps(spacing, **given):
+        options = {"integratedgradients.spacing": spacing}
+        found = explainer(model, **given).explain(image, "integratedgradients", 0, options=options)
+        return found["integratedgradients"]
+
+    assert (maps("gauss") - exact).abs().max() > 0.3
+    assert_same(maps("adaptive"), exact, 0.03)
+    assert_same(maps("adaptive", batch_size=1), maps("adaptive"))
+
+
+def test_adaptive_integrated_gradients_reach_captums_on_simulated_gpus():
+    model, batch = resnet().double(), images().double()
+    theirs = attr.IntegratedGradients(model).attribute(batch, target=TARGETS, n_steps=100).sum(1)
+    with simulated_gpus.simulate(2):
+        maps = explainer(model, gpus=[0, 1]).explain(
+            batch, "integratedgradients", TARGETS, options={"integratedgradients.spacing": "adaptive"}
+        )
+    assert_same(maps["integratedgradients"], theirs, 0.05)
+
+
 def test_guided_methods_equal_captums():
     model = resnet()
     assert_same(ours("guidedbackprop"), attr.GuidedBackprop(model).attribute(images(), TARGETS).abs().amax(1))
@@ -164,7 +199,8 @@ def test_rollout_equals_attention_multiplied_by_hand():
         normed = block.ln_1(tokens)
         product = (block.self_attention(normed, normed, normed)[1] + torch.eye(10)) / 2 @ product
         tokens = block(tokens)
-    assert_same(explainer(model).explain(batch, "rollout")["rollout"], product[:, 0, 1:].reshape(2, 3, 3))
+    maps = explainer(model).explain(batch, "rollout", options={"rollout": {"sinks": 0, "scratch": 0}})
+    assert_same(maps["rollout"], product[:, 0, 1:].reshape(2, 3, 3))
 
 
 def test_random_is_uniform_noise_that_differs_between_images():

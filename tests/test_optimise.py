@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from engine_models import surveyed
-from method_models import QUICK, assert_same
+from method_models import QUICK, assert_same, needs_blocks
 from saliency_cli import Explainer
 from saliency_cli.catalog import METHODS
 from saliency_cli.models import winograd
@@ -179,7 +179,7 @@ def hybrid_vit():
 @pytest.mark.parametrize("method", METHODS)
 def test_in_float64_the_rewrite_changes_no_methods_map(monkeypatch, method):
     monkeypatch.setattr(winograd, "pays_here", lambda: True)
-    model, layer, size = hybrid_vit() if method == "rollout" else wide_resnet()
+    model, layer, size = hybrid_vit() if needs_blocks(method) else wide_resnet()
     x, forms = torch.randn(2, 3, *size).double(), []
     model.register_forward_hook(lambda module, args, output: forms.append(module))
     plain_map, fast_map = (
@@ -189,5 +189,5 @@ def test_in_float64_the_rewrite_changes_no_methods_map(monkeypatch, method):
         for on in (False, True)
     )
     assert norms(forms[0]) > 0 == norms(forms[-1])
-    assert method == "rollout" or type(forms[-1][3].conv1) is winograd.WinogradConv2d
+    assert needs_blocks(method) or type(forms[-1][3].conv1) is winograd.WinogradConv2d
     assert_same(fast_map, plain_map, 1e-9)

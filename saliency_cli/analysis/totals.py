@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from saliency_cli.catalog import METRICS
+from saliency_cli.analysis.centre import centre_scores
+from saliency_cli.catalog import CENTRE, METRICS
 from saliency_cli.store.record import NamedClass, Record, Result, split
 from saliency_cli.targets import keyword_target
 
@@ -95,13 +96,18 @@ class Totals:
             self.labelled += 1
             self.correct += true == predicted
             self.confusion[true, predicted] += 1
+        values = {}
         for record in done:
             self.flags.update(record.flags)
             if record.is_empty:
                 continue  # there is no map to score
-            for metric, value in record.metrics.items():
-                if metric in METRICS:
-                    self._samples[metric, record.target, record.method].add(value)
+            for metric in record.metrics.keys() & METRICS.keys():
+                values[metric, record.target, record.method] = record.metrics[metric]
+                control = metric, record.target, CENTRE
+                if METRICS[metric].needs_boxes and record.boxes and control not in values:
+                    values[control] = centre_scores(record)[metric]
+        for key, value in values.items():
+            self._samples[key].add(value)
 
     @property
     def unexpected_flags(self) -> Counter[str]:

@@ -36,14 +36,11 @@ class GuidedRelus(TorchFunctionMode):
         return output
 
 
-class AttentionRollout(TorchFunctionMode):
-    """Multiplies up each block's attention as the pass goes, so only one (N, T, T) matrix is held."""
+class _Attention(TorchFunctionMode):
+    """Sees the weights of each attention, (N, heads, queries, keys), however the model computes them.
 
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        self._rows = rows
-        self.product: Tensor | None = None
-        self.uniform = True  # every block attends from all of an image's tokens to all of them
+    They are on the way to the output, so a score has a gradient with respect to them.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -51,31 +48,74 @@ class AttentionRollout(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.multi_head_attention_forward:
             call = _MULTI_HEAD.bind(*args, **kwargs).arguments
-            output, weights = func(**call | {"need_weights": True})
-            self._follow(weights if weights.dim() == 4 else weights.unsqueeze(1))
+            output, weights = func(**call | {"need_weights": True, "average_attn_weights": False})
+            # What it returns is a view, made afterwards, of the weights that it used.
+            self._see(weights._base if weights._base is not None else weights, weights.shape)
+            if call.get("average_attn_weights", True):
+                weights = weights.mean(-3)
             return output, weights if call.get("need_weights", True) else None
-        output = func(*args, **kwargs)
         if func is functional.scaled_dot_product_attention:
-            self._follow(_fused_weights(*args, **kwargs))
-        elif func in _SOFTMAXES and output.dim() == 4:
+            weights, output = _unfused(*args, **kwargs)
+            self._see(weights, weights.shape)
+            return output
+        output = func(*args, **kwargs)
+        if func in _SOFTMAXES and output.dim() == 4:
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
             if axis in (-1, 3):
-                self._follow(output)
+                self._see(output, output.shape)
         return output
 
-    def _follow(self, weights: Tensor) -> None:
-        tokens = weights.shape[-1] if self.product is None else self.product.shape[-1]
-        if weights.dim() != 4 or (len(weights), *weights.shape[2:]) != (self._rows, tokens, tokens):
+    def _see(self, weights: Tensor, shape: torch.Size) -> None:
+        raise NotImplementedError
+
+
+class AttentionWeights(_Attention):
+    """Keeps them all, each with the shape in which to read it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[Tensor, torch.Size]] = []
+
+    def _see(self, weights: Tensor, shape: torch.Size) -> None:
+        self.seen.append((weights, shape))
+
+
+class AttentionRollout(_Attention):
+    """Multiplies up each block's attention as the pass goes, so only one (N, T, T) matrix is held."""
+
+    def __init__(self, rows: int, sinks: float = 0) -> None:
+        super().__init__()
+        self._rows, self._sinks = rows, sinks
+        self.product: Tensor | None = None
+        self.pooling: Tensor | None = None  # (N, queries, T), if a few queries read the tokens at the end
+        self.uniform = True  # every block attends from all of an image's tokens to all of them
+
+    def _see(self, weights: Tensor, shape: torch.Size) -> None:
+        tokens = shape[-1] if self.product is None else self.product.shape[-1]
+        if len(shape) != 4 or (shape[0], shape[3]) != (self._rows, tokens) or self.pooling is not None:
             self.uniform = False
             return
         # Autocast leaves float64 alone, and half precision would lose the product's small entries.
-        step = 0.5 * weights.detach().mean(1, dtype=torch.float64)
-        step.diagonal(dim1=1, dim2=2).add_(0.5)
-        self.product = step if self.product is None else step @ self.product
+        step = weights.detach().reshape(shape).mean(1, dtype=torch.float64)
+        if shape[2] == tokens:
+            step = _without_sinks(step, self._sinks) if self._sinks else step
+            step.mul_(0.5).diagonal(dim1=1, dim2=2).add_(0.5)
+            self.product = step if self.product is None else step @ self.product
+        elif shape[2] < tokens and self.product is not None:
+            self.pooling = step
+        else:
+            self.uniform = False
 
 
-@torch.no_grad()
-def _fused_weights(
+def _without_sinks(attention: Tensor, ratio: float) -> Tensor:
+    """A head with nothing to say parks its attention on some token. Those get the median token's share."""
+    received = attention.mean(1, keepdim=True)
+    usual = received.median(2, keepdim=True).values
+    damped = attention * torch.where((received > ratio * usual) & (usual > 0), usual / received, 1)
+    return damped / damped.sum(2, keepdim=True)
+
+
+def _unfused(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -85,10 +125,13 @@ def _fused_weights(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
-    """The fused kernel never shows its weights, but attending to an identity matrix returns them."""
+) -> tuple[Tensor, Tensor]:
+    """Weights and output. The fused kernel never shows its weights, but attending to an identity does."""
     tokens = key.shape[-2]
     identity = value.new_ones(tokens).diag().expand(*value.shape[:-1], tokens).contiguous()
-    return functional.scaled_dot_product_attention(
+    weights = functional.scaled_dot_product_attention(
         query, key, identity, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
     )
+    if enable_gqa:
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    return weights, weights @ value

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from saliency_cli.engine import taps
+from saliency_cli.engine.blocks import keeps_its_tokens, later
 from saliency_cli.engine.job import Normalisation
+from saliency_cli.engine.noise import Noise
 from saliency_cli.engine.precision import gradients
 from saliency_cli.engine.shared_pass import SharedPass
+from saliency_cli.engine.spatial import spread
 from saliency_cli.errors import UsageError
 from saliency_cli.models.survey import Layer
 
@@ -63,9 +66,33 @@ class Probe:
         return self._shared.guided_gradients(self.target)
 
     @property
-    def attention(self) -> Tensor:
-        """The product over the blocks of (mean attention + identity) / 2: (N, tokens, tokens)."""
+    def attention(self) -> tuple[Tensor, Tensor | None]:
+        """The product over the blocks of (mean attention + identity) / 2: (N, tokens, tokens).
+
+        Then the mean attention of a head that pools with it, if there is one: (N, queries, tokens).
+        """
         return self._shared.attention
+
+    @property
+    def attention_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """Each attention's weights, (N, heads, queries, tokens), with the score's gradient."""
+        return self._shared.attention_gradients(self.target)
+
+    @property
+    def relevances(self) -> list[Tensor]:
+        """Signal times balanced gradient at several depths, each (N, *grid)."""
+        return self._shared.relevances(self.target)
+
+    def scratch_tokens(self, ratio: float) -> Tensor | None:
+        """(N, *grid): the patches whose norm is over `ratio` times the median in the later blocks.
+
+        Some transformers overwrite a few background patches with facts about the whole image. In a
+        convolutional network or a pyramid a high norm marks the object, so those have none.
+        """
+        if not ratio or not keeps_its_tokens(self._job.blocks):
+            return None
+        norms = torch.stack([self._shared.block_norms[it.name] for it in later(self._job.blocks, 0.5)])
+        return (norms > ratio * spread(norms.flatten(2).median(2).values, norms)).any(0)
 
     @property
     def black(self) -> Tensor:
@@ -96,11 +123,11 @@ class Probe:
         with taps.editing([self.layer], {self.layer.name: edit}):
             return self.evaluate(inputs)
 
-    def input_gradients_at(self, inputs: Tensor, row: int) -> Tensor:
-        """The gradients of one image's score at M other inputs."""
+    def scores_and_gradients_at(self, inputs: Tensor, row: int) -> tuple[Tensor, Tensor]:
+        """One image's score at M other inputs, and its gradients there."""
         leaf = inputs.detach().requires_grad_()
         scores = self.objective.of(row).score(self._shared.run_model(leaf))
-        return gradients(scores, [leaf], self._job.precision, keep_graph=False)[0]
+        return scores.detach(), gradients(scores, [leaf], self._job.precision, keep_graph=False)[0]
 
     def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """Share a result among the targets of this method and layer."""
@@ -113,6 +140,10 @@ class Probe:
         """A fresh generator that does not depend on the image's batch, place or device."""
         key = int.from_bytes(hashlib.sha256(self._shared.shard.queries[row].key).digest()[:7])
         return np.random.default_rng([self._job.request.seed, key, zlib.crc32(self._method.encode())])
+
+    def noise(self, row: int) -> Noise:
+        """Like `rng`, for many numbers: they are made on the device."""
+        return Noise(int(self.rng(row).integers(2**63)), self.inputs)
 
     def count_passes(self, passes: int) -> None:
         """Report work that did not go through `evaluate`. Raises when the run has been cancelled."""

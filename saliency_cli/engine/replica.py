@@ -63,17 +63,19 @@ class Replica(nn.Module):
 
 
 def _maps(shared: SharedPass) -> ByMethodAndTarget:
-    """Every method's maps, the CAMs averaged over the job's views."""
+    """Every method's maps, each CAM averaged over its number of the job's views."""
     job, shard = shared.job, shared.shard
     maps = _maps_of_pass(shared, job.request.methods)
-    if job.views:
-        cams, seen = [method for method in job.request.methods if METHODS[method].is_cam], [maps]
-        for view, layers in job.views[1:]:
-            changed = replace(shard, inputs=view.apply(shard.inputs))
-            of_view = replace(job, layers=layers, needs=catalog.needs_of(cams))
-            seen.append(_maps_of_pass(SharedPass(shared.model, changed, of_view, shared.objectives), cams))
-        for key in seen[-1]:
-            maps[key].raw = merge_views([view for view, _ in job.views], [each[key].raw for each in seen])
+    seen = {key: [each.raw] for key, each in maps.items()}
+    for index, (view, layers, blocks) in enumerate(job.views[1:], 1):
+        cams = [method for method in job.request.methods if job.request.views_of(method) > index]
+        changed = replace(shard, inputs=view.apply(shard.inputs))
+        of_view = replace(job, layers=layers, blocks=blocks, needs=catalog.needs_of(cams))
+        viewed = SharedPass(shared.model, changed, of_view, shared.objectives)
+        for key, each in _maps_of_pass(viewed, cams).items():
+            seen[key].append(each.raw)
+    for key, raws in seen.items():
+        maps[key].raw = merge_views([view for view, *_ in job.views[: len(raws)]], raws)
     return maps
 
 
@@ -82,6 +84,7 @@ def _maps_of_pass(shared: SharedPass, names: Sequence[str]) -> ByMethodAndTarget
     for name in names:
         layers = job.layers if Need.ACTIVATIONS in METHODS[name].needs else job.layers[-1:] or (None,)
         options = catalog.options_of(name, job.request.options)
+        options.pop("views", None)  # a method sees one view at a time
         for target in range(len(shared.objectives)):
             probes = [Probe(shared, name, target, layer) for layer in layers]
             raw = fuse([methods.FUNCTIONS[name](probe, **options) for probe in probes])

@@ -8,6 +8,8 @@ from torch import nn
 
 from saliency_cli import catalog
 from saliency_cli.catalog import Need
+from saliency_cli.engine.balanced import first_imbalance
+from saliency_cli.engine.blocks import block_inputs
 from saliency_cli.engine.modes import AttentionRollout, GuidedRelus
 from saliency_cli.errors import UsageError, warn
 from saliency_cli.models.layers import require_spatial
@@ -33,21 +35,34 @@ def require_suitable(method: str, model: nn.Module, survey: Survey, layers: Sequ
 def _objection(method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> str | None:
     needs = catalog.METHODS[method].needs
     to_input = needs & (Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS | Need.PERTURBED_GRADIENTS)
-    if to_input and not survey.input_has_gradient:
+    if (to_input or Need.ATTENTION_GRADIENTS in needs) and not survey.input_has_gradient:
         return "no gradient reaches its input (does it use no_grad or detach?). Try occlusion or rise."
     if Need.GUIDED_GRADIENTS in needs:
         with torch.no_grad(), GuidedRelus() as relus:
             model(survey.example.clone())
         if not relus.count:
             return "it has no ReLU. Try saliency, smoothgrad or integratedgradients."
-    if Need.ATTENTION in needs:
-        return _objection_to_rollout(model, survey, layers)
+    if needs & (Need.ATTENTION | Need.ATTENTION_GRADIENTS):
+        return _objection_to_attention(model, survey, layers)
+    if Need.BALANCED_GRADIENTS in needs:
+        return _objection_to_balance(method, model, survey)
     if Need.ACTIVATIONS in needs:
         require_spatial(layers, survey)
     return None
 
 
-def _objection_to_rollout(model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> str | None:
+def _objection_to_balance(method: str, model: nn.Module, survey: Survey) -> str | None:
+    if not (blocks := block_inputs(model, survey)):
+        return "no list of blocks with a spatial layout and a gradient was found in it. Try gradcam."
+    if layer := first_imbalance(model, survey, blocks):
+        warn(
+            f"The rules of {method} miss an operation of this model, after {layer.name!r}: the relevance "
+            "there does not sum to the logit. Its maps may mislead, so check them with --metric."
+        )
+    return None
+
+
+def _objection_to_attention(model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> str | None:
     with torch.no_grad(), AttentionRollout(len(survey.example)) as rollout:
         model(survey.example.clone())
     if not rollout.uniform:
@@ -58,6 +73,7 @@ def _objection_to_rollout(model: nn.Module, survey: Survey, layers: Sequence[Lay
     layer, tokens = layers[-1], rollout.product.shape[-1]
     grid = layer.layout.grid if layer.layout else ()
     prefix = tokens - math.prod(grid)  # class and register tokens
-    if not survey.readout_tokens or not (tokens in layer.shape or 0 <= prefix < min(grid)):
+    is_read = survey.readout_tokens or rollout.pooling is not None
+    if not is_read or not (tokens in layer.shape or 0 <= prefix < min(grid)):
         return f"its {tokens} tokens are not those of the layer {layer.name!r}. Choose another with --layer."
     return None

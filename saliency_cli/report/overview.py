@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from saliency_cli.analysis.totals import Score, Totals
-from saliency_cli.catalog import CONTROL, METRICS
+from saliency_cli.catalog import CONTROLS, METHODS, METRICS
 from saliency_cli.report.averages import MeanCurves
 from saliency_cli.store.runfile import RunFile
 
@@ -14,7 +14,8 @@ _UNSHOWN_SETTINGS = {"report", "overwrite", "dry_run", "json", "quiet", "verbose
 FLAG_MEANINGS = {
     "blank": "the method found no evidence for the class, which is common for one that was not predicted",
     "class_insensitive": "nearly the same for different classes, so they do not explain the choice",
-    "unconverged": "the attributions do not add up to the change in the logit; raise the steps",
+    "unconverged": "the attributions do not add up to the change in the logit; "
+    "use the option integratedgradients.spacing=adaptive, or more steps",
     "stretched": "the image's deep samples were stretched to 8 bits",
     "windowed": "the DICOM file's own display window was applied",
     "non_finite_pixels": "the image has NaN or infinite pixels",
@@ -53,7 +54,7 @@ def confusion_matrix(totals: Totals) -> list[list[Pair]]:
 
 def verdict(score: Score, control: Score | None) -> str:
     """Only intervals that do not overlap count as a difference."""
-    if score.method == CONTROL:
+    if score.method in CONTROLS:
         return "control"
     if control is None:
         return ""
@@ -66,7 +67,7 @@ def rankings(totals: Totals, curves: MeanCurves) -> list[dict[str, Any]]:
     tables = []
     for (metric, target), group in groupby(totals.ranking(), lambda score: (score.metric, score.target)):
         scores = list(group)
-        control = next((score for score in scores if score.method == CONTROL), None)
+        control = next((score for score in scores if score.method in CONTROLS), None)  # the best one
         least = min(0, *(score.low for score in scores))
         lines = curves.of(metric, target)
         values = [value for line in lines.values() for value in line]
@@ -76,6 +77,7 @@ def rankings(totals: Totals, curves: MeanCurves) -> list[dict[str, Any]]:
                 "target": target,
                 "about": METRICS[metric],
                 "rows": [(score, verdict(score, control)) for score in scores],
+                "titles": {name: method.title for name, method in METHODS.items()},
                 "least": least,
                 "span": max(score.high for score in scores) - least or 1,
                 "curves": lines,

@@ -1,0 +1,84 @@
+"""Integrated gradients, and where along the path to take them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from saliency_cli.engine.probe import Probe
+from saliency_cli.engine.spatial import blurred, spread
+
+_EVEN_STEPS = 8  # before adaptive spacing knows anything of the path
+_ROUNDS = 14  # in which it places the rest, whatever the batch size
+
+
+def integratedgradients(probe: Probe, steps: int, baseline: str, spacing: str) -> Tensor:
+    maps, errors = [], []
+    for row, image in enumerate(probe.inputs):
+        path = _Path(probe, row, _baseline(probe, image, baseline))
+        maps.append(_adaptive(path, steps) if spacing == "adaptive" else _gauss_legendre(path, steps))
+        rise = path.ends[1] - path.ends[0]  # an exact integral would sum to it
+        error = (maps[-1].sum() - rise).abs() / rise.abs().clamp_min(1e-6)
+        errors.append(torch.where(path.direction.any(), error, 0))
+    probe.notes["completeness_error"] = torch.stack(errors)
+    return torch.stack(maps)
+
+
+def _baseline(probe: Probe, image: Tensor, kind: str) -> Tensor:
+    if kind == "blur":
+        return blurred(image)
+    mean_colour = torch.zeros_like(image)
+    return mean_colour + probe.black if kind == "black" else mean_colour
+
+
+class _Path:
+    """The straight line from a baseline to one image."""
+
+    def __init__(self, probe: Probe, row: int, start: Tensor) -> None:
+        self.probe, self._row, self._start = probe, row, start
+        self.direction = (probe.inputs[row] - start)[None]
+        outputs = torch.cat([probe.evaluate(start[None]), probe.outputs[row : row + 1]])
+        self.ends = probe.objective.of(row).score(outputs)
+
+    def at(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """The score at each share of the way, and each pixel's part of its slope."""
+        points = self._start + spread(shares.to(self._start), self.direction) * self.direction
+        scores, gradients = self.probe.scores_and_gradients_at(points, self._row)
+        return scores, (gradients * self.direction).sum(1)
+
+
+def _gauss_legendre(path: _Path, steps: int) -> Tensor:
+    nodes, weights = (torch.from_numpy(v).to(path.direction) for v in np.polynomial.legendre.leggauss(steps))
+    total, chunk = torch.zeros_like(path.direction[0, 0]), path.probe.chunk
+    for shares, part in zip(((nodes + 1) / 2).split(chunk), (weights / 2).split(chunk), strict=True):
+        total += torch.tensordot(part, path.at(shares)[1], 1)
+    return total
+
+
+def _adaptive(path: _Path, steps: int) -> Tensor:
+    """A score often makes its whole rise in a few hundredths of the path, which fixed steps straddle.
+
+    Each round halves the intervals over which the slopes at their ends predict the score's change worst.
+    """
+    shares, scores, slopes, parts = np.empty(0), list[float](), list[float](), list[Tensor]()
+    new = (np.arange(even := min(steps, _EVEN_STEPS)) + 0.5) / even
+    while len(new):
+        for some in torch.from_numpy(new).split(path.probe.chunk):
+            score, by_pixel = path.at(some)
+            scores += score.tolist()
+            slopes += by_pixel.flatten(1).sum(1).tolist()
+            parts += by_pixel.unbind()
+        shares = np.concatenate([shares, new])
+        order = shares.argsort()
+        edges = np.pad(shares[order], 1, constant_values=(0, 1))
+        widths = np.diff(edges)
+        changes = np.diff(np.pad(np.take(scores, order), 1, constant_values=path.ends.tolist()))
+        ends = np.pad(np.take(slopes, order), 1, "edge")
+        misses = np.maximum(abs(changes - widths * ends[:-1]), abs(changes - widths * ends[1:]))
+        worst = np.argsort(-misses, kind="stable")[: min(max(steps // _ROUNDS, 1), steps - len(shares))]
+        new = edges[worst] + widths[worst] / 2
+    # Each point stands for the part of the path that is nearest to it.
+    weights = np.diff([0, *(edges[1:-2] + edges[2:-1]) / 2, 1]).tolist()
+    total = torch.zeros_like(parts[0])
+    for index, weight in zip(order, weights, strict=True):
+        total.add_(parts[index], alpha=weight)
+    return total
