@@ -176,7 +176,9 @@ def test_a_fresh_run_writes_and_prints_what_the_release_did(saliency, project):
     shutil.rmtree(project.out)
     done = saliency("run", "-c", project.config)
     assert done.code == 3
-    assert_holds(json.loads(done.out), json.loads(project.read("printed/run.json")))
+    printed = json.loads(done.out)
+    printed["ranking"] = [row for row in printed["ranking"] if row["method"] != "centre"]  # a later control
+    assert_holds(printed, json.loads(project.read("printed/run.json")))
     assert_holds(json.loads((project.out / "run.json").read_text()), json.loads(project.read("out/run.json")))
     for line in map(json.loads, project.read("out/manifest.jsonl").splitlines()):
         assert_holds(records(project.out)[line["image"], line["method"], line["target"]], line)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from saliency_cli.catalog import FILE_KINDS
+from saliency_cli.catalog import AUTO, FILE_KINDS
 from saliency_cli.engine.request import ImageResult, Request
 from saliency_cli.errors import ImageError
 from saliency_cli.inputs.classes import ClassIndex
@@ -69,7 +69,8 @@ class RunSetup:
 def request_for(settings: Settings, pending: Sequence[Pending]) -> Request:
     kinds = [FILE_KINDS[kind] for each in pending for kind in each.kinds]
     every_method = any(kind.shows_all_methods for kind in kinds)
-    methods = tuple(m for m in settings.methods if every_method or any(m == each.method for each in pending))
+    known = (name for name in settings.methods if name != AUTO)  # until the model has been seen
+    methods = tuple(m for m in known if every_method or any(m == each.method for each in pending))
     metrics = tuple(name for name in settings.metric if any(name in each.metrics for each in pending))
     collectors = tuple(sorted({kind.collector for kind in kinds if kind.collector}))
     return Request(methods, metrics, collectors, settings.option, settings.views, settings.seed)

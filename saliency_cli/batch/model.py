@@ -10,7 +10,7 @@ from saliency_cli.models.copies import private_copy
 from saliency_cli.models.layers import usable_layers
 from saliency_cli.models.load import LoadedModel, load_model
 from saliency_cli.settings import Settings
-from saliency_cli.store.card import CardLayer, ModelCard
+from saliency_cli.store.card import Auto, CardLayer, ModelCard
 from saliency_cli.store.runfile import RunFile
 
 
@@ -61,6 +61,7 @@ def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
             for layer in engine.layers
         ],
         fingerprint=engine.survey.fingerprint,
+        auto=Auto(**engine.choice._asdict()),
         notes=loaded.notes,
         libraries=loaded.libraries,
         classes=names if len(names) == task.classes else [f"class {index}" for index in range(task.classes)],

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from saliency_cli.batch.auto import resolved
 from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
 from saliency_cli.batch.progress import Progress
 from saliency_cli.batch.resume import conflicts
@@ -30,6 +31,7 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
             card = recorded.card
         else:
             card = _open_model(session, recorded, summary.images)
+        settings, summary.auto = resolved(settings, card, recorded)
         if found := conflicts.check(settings, card, recorded, manifest):
             lost = conflicts.loss(found, manifest)
             warn(

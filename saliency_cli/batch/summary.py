@@ -16,7 +16,8 @@ SOME_FAILED = 3
 _DOUBTS = {
     "blank": "blank: nothing speaks for that class at this layer, as is common for a class not predicted",
     "class_insensitive": "nearly the same for different classes: they show what stands out, not why",
-    "unconverged": "more than 5% off in completeness: try `--option integratedgradients.steps=200`",
+    "unconverged": "more than 5% off in completeness: "
+    "try `--option integratedgradients.spacing=adaptive`, and then more steps",
 }
 
 
@@ -44,6 +45,7 @@ class Summary:
     warnings: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # written besides the maps
     model: dict[str, Any] = field(default_factory=dict)
+    auto: dict[str, Any] | None = None  # the method and views that `-m auto` stood for
     seconds: float = 0.0
 
     @property

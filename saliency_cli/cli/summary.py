@@ -22,6 +22,9 @@ def print_summary(summary: Summary) -> None:
     if summary.accuracy is not None:
         right = round(summary.accuracy * summary.labelled)
         out.print(f"Accuracy {summary.accuracy:.1%} ({right:,} of {summary.labelled:,})")
+    if auto := summary.auto:
+        views = f" over {auto['views']} mirrored and moved views" if auto["views"] > 1 else ""
+        out.print(f"Method: auto chose {auto['method']}{views}")
     if summary.skipped:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.skipped.items())
         out.print(plain(f"Skipped: {reasons}"))

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from saliency_cli import catalog
-from saliency_cli.engine import devices, taps
+from saliency_cli.engine import auto, devices, taps
 from saliency_cli.engine.agreement import require_agreement
+from saliency_cli.engine.blocks import block_inputs
 from saliency_cli.engine.collectors import COLLECTORS
 from saliency_cli.engine.job import Job, Normalisation
 from saliency_cli.engine.metrics import randomise_upper_layers
@@ -94,6 +95,11 @@ class Engine:
         self.layers = choose_layers(self.survey, self._model, settings.layer)
         if self._rows > 1:
             warn_if_rows_mix(model)
+
+    @cached_property
+    def choice(self) -> catalog.Choice:
+        """What `-m auto` stands for."""
+        return auto.choose(self._model, self.survey)
 
     def check(self, request: Request) -> None:
         """Raises UsageError if the model does not suit the request."""
@@ -209,6 +215,9 @@ class Engine:
         """The same modules for every size of input, though their grids differ."""
         return choose_layers(self._survey_at(shape), self._model, [layer.name for layer in self.layers])
 
+    def _blocks_at(self, shape: Shape) -> tuple[Layer, ...]:
+        return block_inputs(self._model, self._survey_at(shape))
+
     def _accepts(self, shape: Shape) -> bool:
         try:
             return all(layer.layout for layer in self._layers_at(shape))
@@ -227,10 +236,10 @@ class Engine:
         for name in request.collectors:
             COLLECTORS[name].check(layers)
             needs |= COLLECTORS[name].needs
-        has_views = request.views > 1 and any(catalog.METHODS[method].is_cam for method in request.methods)
-        planned = plan_views(request.views, shape, self._accepts, layers[-1]) if has_views else ()
-        views = tuple((view, self._layers_at(view.shape)) for view in planned)
-        inputs = self._normalisation, self._settings.precision
+        count = max(map(request.views_of, request.methods), default=1)
+        planned = plan_views(count, shape, self._accepts, layers[-1]) if count > 1 else ()
+        views = tuple((view, self._layers_at(view.shape), self._blocks_at(view.shape)) for view in planned)
+        inputs = self._normalisation, self._settings.precision, self._blocks_at(shape)
         return Job(request, self.task, needs, layers, views, found.readout_tokens, *inputs)
 
     def _replicas_for(self, request: Request) -> Replicas:
@@ -257,7 +266,7 @@ class Engine:
 
     def _tapped(self, model: nn.Module) -> nn.Module:
         copy = weight_sharing_copy(model)
-        taps.install(copy, [layer.name for layer in self.layers])
+        taps.install(copy, {layer.name for layer in (*self.layers, *self._blocks_at(self._shape))})
         return copy
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from saliency_cli.analysis.channels import ChannelTotals, Table
+from saliency_cli.catalog import AUTO
 from saliency_cli.engine.devices import resolve_gpus
 from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.job import Normalisation
@@ -22,6 +23,13 @@ from saliency_cli.targets import TOP1, Class
 from saliency_cli.tasks.base import Query
 
 Targets = int | Sequence[int] | np.ndarray | Tensor | None
+
+
+class _Default(int):
+    """Tells an argument that was left out from the same number given."""
+
+
+_DEFAULT_VIEWS = _Default(1)
 
 
 @dataclass(frozen=True)
@@ -96,16 +104,21 @@ class Explainer:
         targets: Targets = None,
         *,
         options: Mapping[str, Any] | None = None,
-        views: int = 1,
+        views: int = _DEFAULT_VIEWS,
         seed: int = 0,
         keys: Sequence[str] | None = None,
     ) -> dict[str, Tensor]:
         """Raw maps by method, each (N, *spatial) at its native resolution.
 
+        "auto" is the best method for the model, under its own name. Unless `views` is given, it may use some.
+
         A row's noise is fixed by `seed`, the method and its key, which by default is the row's content.
         """
         asked = Settings(method=method, option=options or {}, views=views, seed=seed)
         inputs = _inputs(batch)
+        if AUTO in asked.method:
+            choice = self._engine_for(inputs).choice
+            asked = asked.choosing(choice if views is _DEFAULT_VIEWS else choice._replace(views=1))
         if keys is not None and len(keys) != len(inputs):
             raise UsageError(f"There are {len(keys)} keys for {len(inputs)} inputs. Give one each.")
         names = (row.tobytes() for row in inputs) if keys is None else (str(key).encode() for key in keys)

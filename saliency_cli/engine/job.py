@@ -38,10 +38,11 @@ class Job:
     task: Task
     needs: Need = Need.NOTHING
     layers: tuple[Layer, ...] = ()
-    # The unchanged input comes first. A rescaled view has other grids, so each brings its own layers.
-    views: tuple[tuple[View, tuple[Layer, ...]], ...] = ()
+    # The unchanged input comes first. A rescaled view has other grids, so its own layers and blocks.
+    views: tuple[tuple[View, tuple[Layer, ...], tuple[Layer, ...]], ...] = ()
     readout_tokens: tuple[int, ...] = ()
     normalisation: Normalisation | None = None
     precision: str = "fp32"
+    blocks: tuple[Layer, ...] = ()  # the layers whose outputs enter the repeated blocks
     chunk: int = 1  # the most rows of one evaluation
     on_passes: Callable[[int], None] = lambda passes: None  # raises once the run is cancelled

@@ -28,6 +28,10 @@ class Request:
     def multi_pass(self) -> bool:
         return catalog.is_multi_pass(self.methods, self.metrics)
 
+    def views_of(self, method: str) -> int:
+        own = self.options.get(method, {}).get("views")
+        return (own or self.views) if catalog.METHODS[method].is_cam else 1
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -14,7 +14,7 @@ import jinja2
 
 from saliency_cli import __version__
 from saliency_cli.analysis.totals import Totals, current, wilson
-from saliency_cli.catalog import CONTROL, METHODS
+from saliency_cli.catalog import CONTROLS, METHODS
 from saliency_cli.errors import UsageError, warn
 from saliency_cli.host import usable_cores
 from saliency_cli.imaging.decode import Decoder
@@ -103,7 +103,7 @@ def _images(folder: OutputFolder, run: RunFile) -> Iterator[tuple[list[Record], 
 
 
 def _methods(run: RunFile, pairs: list[tuple[str, str]]) -> dict[str, dict[str, Any]]:
-    """In the order asked for, with the control last."""
+    """In the order asked for, with the controls last."""
     present = {method for method, _ in pairs}
     ordered = [name for name in dict.fromkeys([*run.settings["method"], *sorted(present)]) if name in present]
     fine_layer = any(max(layer.grid or [0]) > SKETCH_SIDE for layer in run.card.layers)
@@ -114,7 +114,7 @@ def _methods(run: RunFile, pairs: list[tuple[str, str]]) -> dict[str, dict[str, 
             # Too fine for a sketch, so the detail view prefers the saved picture.
             "fine": kind_of(name).endswith("pixels") or (kind_of(name) == "cam" and fine_layer),
         }
-        for name in sorted(ordered, key=lambda name: name == CONTROL)
+        for name in sorted(ordered, key=lambda name: name in CONTROLS)
     }
 
 

@@ -70,7 +70,7 @@ class Settings(BaseModel):
         "MODE", "crop (the model's own resize and centre crop), stretch or pad.")] = "crop"
 
     method: Annotated[v.Methods, Field(min_length=1), About(
-        "Maps", "NAMES", "See `saliency methods`.", short="-m")] = ("gradcam",)
+        "Maps", "NAMES", "auto for the best, or see `saliency methods`.", short="-m")] = ("gradcam",)
     option: Annotated[v.MethodOptions, About(
         "Maps", "METHOD.KEY=VALUE", "An option of a method or metric.")] = Field(default_factory=dict)
     target: Annotated[v.Targets, Field(min_length=1), About(
@@ -145,9 +145,17 @@ class Settings(BaseModel):
         """The methods to run: a metric means little without the control beside it."""
         return v.distinct([*self.method, catalog.CONTROL]) if self.metric else self.method
 
+    def choosing(self, choice: catalog.Choice) -> "Settings":
+        """With `auto` replaced by what it stands for."""
+        methods = [choice.method if name == catalog.AUTO else name for name in self.method]
+        return self.replace(method=methods, option=choice.options(self.option))
+
     def replace(self, **changes: Any) -> "Settings":
         """A copy with other values, checked as the original was."""
-        return Settings(**self._by_key() | changes)
+        values = self._by_key()
+        if "views" not in self.model_fields_set:  # so that `-m auto` may still choose it
+            del values["views"]
+        return Settings(**values | changes)
 
     def _by_key(self) -> dict[str, Any]:
         return {field.alias or name: getattr(self, name) for name, field in type(self).model_fields.items()}

@@ -36,7 +36,8 @@ def distinct(value: Any) -> tuple[str, ...]:
 
 
 def methods(value: Any) -> tuple[str, ...]:
-    return distinct([catalog.canonical(name, catalog.METHODS, "method") for name in words(value)])
+    known = {catalog.AUTO: None, **catalog.METHODS}
+    return distinct([catalog.canonical(name, known, "method") for name in words(value)])
 
 
 def _metrics(value: Any) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from saliency_cli.imaging.geometry import Preprocessing
 
@@ -26,6 +26,13 @@ class CardLayer(Stored):
     channels: int | None
 
 
+class Auto(Stored):
+    """What `-m auto` stands for."""
+
+    method: str
+    views: int
+
+
 class ModelCard(Stored):
     name: str
     weights: Weights
@@ -38,6 +45,7 @@ class ModelCard(Stored):
     notes: list[str]
     libraries: dict[str, str]
     classes: list[str]
+    auto: Auto | None = Field(default=None, repr=False)  # the repr identifies an interrupted `stats`
 
     def __getitem__(self, key: str) -> Any:
         """For callers' progress listeners, which may read the card as run.json has it."""

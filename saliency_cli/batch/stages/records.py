@@ -7,7 +7,7 @@ import numpy as np
 
 from saliency_cli.batch.items import Item, Pending, RunSetup
 from saliency_cli.batch.stages.load import LoadedImage, Stamp
-from saliency_cli.catalog import CONTROL, METHODS
+from saliency_cli.catalog import CONTROLS, METHODS
 from saliency_cli.engine.request import Explanation, ImageResult
 from saliency_cli.errors import ImageError
 from saliency_cli.imaging.render import is_blank, sketch
@@ -77,7 +77,7 @@ def _rounded(answer: Answer) -> float:
 
 
 def _same_for_another_class(method: str, own: Explanation, result: ImageResult) -> bool:
-    if method == CONTROL or own.subject.against:
+    if method in CONTROLS or own.subject.against:
         return False
     return any(
         _correlation(own.maps[method].raw, other.maps[method].raw) > _SAME_MAP_CORRELATION
