@@ -121,7 +121,7 @@ def captum(model, method):
 
 
 def tuned_captum(model, method):
-    """Loader workers, channels-last, frozen weights, no pass to find the class, a palette, the fastest PNG."""
+    """Loader workers, channels-last, frozen weights, no pass to find the class, a palette, quick PNGs."""
     from matplotlib import colormaps
 
     model.requires_grad_(False).to(memory_format=torch.channels_last)

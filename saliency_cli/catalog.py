@@ -171,7 +171,7 @@ METHODS: dict[str, Method] = {
         "1 forward and backward per sample",
         {"samples": Option(25, "noisy copies"),
          "noise": Option(0.15, "standard deviation, as a share of the image's range", 0, 10)},
-        multi_pass=True, revision=2),
+        multi_pass=True),
     "integratedgradients": Method(
         "Integrated Gradients", "Gradients summed along the path from a baseline, signed.",
         "Sundararajan et al. 2017, arXiv:1703.01365", "signed pixels", Need.PERTURBED_GRADIENTS,
@@ -200,7 +200,7 @@ METHODS: dict[str, Method] = {
         {"masks": Option(2000, "random masks"),
          "grid": Option(7, "cells along each side of a mask", 2, 64),
          "keep": Option(0.5, "chance that a cell stays visible", 0.01, 0.99)},
-        multi_pass=True, revision=2),
+        multi_pass=True),
     "rollout": Method(
         "Attention Rollout", "Attention followed through a ViT's blocks. The same for every class.",
         "Abnar and Zuidema 2020, arXiv:2005.00928", "relative", Need.ATTENTION | Need.BLOCKS,

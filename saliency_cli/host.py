@@ -6,7 +6,8 @@ import math
 import ntpath
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 MAX_PATH = 248  # of a folder on Windows; a file may have 260
@@ -60,3 +61,27 @@ def return_freed_memory() -> None:
 def _glibc(function: str, *arguments: int) -> None:
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), function):
         getattr(library, function)(*arguments)
+
+
+def shared_by_threads(
+    change: Callable[[], Iterator[None]],
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Like contextmanager, for a process-wide change. It lasts from the first entry to the last exit."""
+    lock, undo, inside = threading.Lock(), contextlib.ExitStack(), 0
+
+    @contextlib.contextmanager
+    def entered() -> Iterator[None]:
+        nonlocal inside
+        with lock:
+            if not inside:
+                undo.enter_context(contextlib.contextmanager(change)())
+            inside += 1
+        try:
+            yield
+        finally:
+            with lock:
+                inside -= 1
+                if not inside:
+                    undo.close()
+
+    return entered

@@ -10,6 +10,7 @@ from torch import nn
 from saliency_cli import Settings
 from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.precision import plain_autograd
+from saliency_cli.models.calling import find_calling
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.survey import example_input, survey
 from saliency_cli.tasks.classify import Classify
@@ -91,4 +92,6 @@ def surveyed(model, shape, head="auto"):
     with plain_autograd():
         model = private_copy(model)
         example = example_input(model, shape)
-        return survey(model, example, Classify.of(model, example, head).run)
+        calling = find_calling(model, example, {})
+        task = Classify.of(calling.bind(model), example, head)
+        return survey(model, example, lambda module, x: task.run(calling.bind(module), x))

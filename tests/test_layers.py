@@ -12,8 +12,9 @@ from torchvision.models.resnet import BasicBlock, ResNet
 
 from engine_models import surveyed
 from saliency_cli.errors import SaliencyError, UsageError
+from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
-from saliency_cli.models.layers import choose_layers, require_spatial, usable_layers
+from saliency_cli.models.layers import choose_layers, require_spatial
 from saliency_cli.models.layout import Layout
 from saliency_cli.models.outputs import Readout
 from saliency_cli.tasks.classify import Classify
@@ -186,7 +187,7 @@ def test_double_precision_stays():
 
 def test_resnet(resnet):
     model, found = resnet
-    (layer,) = choose_layers(found, model, ["auto", "layer4"])
+    (layer,) = choose_layers(found, model, ["auto", "layer4"]).layers
     assert (layer.name, layer.layout) == ("layer4", Layout("channels_first", (2, 3), 512))
     assert found.layers["layer4.1.relu"].calls == 2
     assert (found.call_order[0], found.call_order[-1]) == ("conv1", "fc")
@@ -195,7 +196,7 @@ def test_resnet(resnet):
 
 @pytest.mark.parametrize("spelling", ["layer4.1.conv2", "layer4[-1].conv2", "module.layer4.1.conv2"])
 def test_spellings_of_a_layer(resnet, spelling):
-    assert choose_layers(resnet[1], resnet[0], [spelling])[0].name == "layer4.1.conv2"
+    assert choose_layers(resnet[1], resnet[0], [spelling]).layers[0].name == "layer4.1.conv2"
 
 
 @pytest.mark.parametrize(
@@ -210,16 +211,16 @@ def test_spellings_of_a_layer(resnet, spelling):
 def test_unusable_layers_are_refused(resnet, name, words):
     model, found = resnet
     with pytest.raises(UsageError, match=words):
-        require_spatial(choose_layers(found, model, [name]), found)
+        require_spatial(choose_layers(found, model, [name]).layers, found)
 
 
 def test_vit_takes_the_last_blocks_first_norm(vit):
     model, found = vit
-    (layer,) = choose_layers(found, model, ["auto"])
+    (layer,) = choose_layers(found, model, ["auto"]).layers
     assert layer.name == "encoder.layers.encoder_layer_1.ln_1"
     assert found.readout_tokens == (0,)
     with pytest.raises(UsageError, match="no gradient at the image's positions"):
-        require_spatial(choose_layers(found, model, ["encoder.layers[-1]"]), found)
+        require_spatial(choose_layers(found, model, ["encoder.layers[-1]"]).layers, found)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +229,7 @@ def test_vit_takes_the_last_blocks_first_norm(vit):
 def test_tokens_go_back_to_their_places(prefix, suffix, read):
     model = Tokens(prefix, suffix, read)
     found = surveyed(model, (3, 16, 24))
-    (layer,) = choose_layers(found, model, ["auto"])
+    (layer,) = choose_layers(found, model, ["auto"]).layers
     assert (layer.name, layer.layout) == ("norm", Layout("tokens", (4, 6), 8, prefix, suffix))
     assert found.readout_tokens == tuple(read)
     grid = torch.randn(2, 8, 4, 6)
@@ -250,7 +251,7 @@ def test_inputs_of_other_ranks(convolution, shape):
     model = nn.Sequential(
         convolution(2, 5, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(5 * torch.Size(grid).numel(), 3)
     )
-    (layer,) = choose_layers(surveyed(model, shape), model, ["auto"])
+    (layer,) = choose_layers(surveyed(model, shape), model, ["auto"]).layers
     assert (layer.name, layer.layout) == ("1", Layout("channels_first", grid, 5))
 
 
@@ -258,7 +259,7 @@ def test_a_model_without_a_grid_has_no_cam():
     model = nn.Sequential(nn.Flatten(), nn.Linear(768, 3))
     found = surveyed(model, SHAPE)
     with pytest.raises(UsageError, match="method='saliency'"):
-        require_spatial(choose_layers(found, model, ["auto"]), found)
+        require_spatial(choose_layers(found, model, ["auto"]).layers, found)
 
 
 def test_layers_above_a_detached_input_keep_their_gradient():

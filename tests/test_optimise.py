@@ -87,7 +87,7 @@ def test_values_and_gradients_stay(make, layer, norms_left, channels_last):
     model, x = private_copy(model), torch.randn(3, 3, 32, 32)
     expected, norms_before = tapped(model, layer, x), norms(model)
     found = surveyed(model, (3, 32, 32))
-    faster = optimise(model, found, choose_layers(found, model, [layer]))
+    faster = optimise(model, found, choose_layers(found, model, [layer]).layers)
     assert (norms(faster), bool(faster._forward_pre_hooks)) == (norms_left, channels_last)
     assert norms(model) == norms_before and tapped(model, layer, x)[0].equal(expected[0])
     assert not any(parameter.requires_grad for parameter in faster.parameters())
@@ -103,7 +103,7 @@ def wide_convolutions(bias=True):
 
 def converted(model, size):
     found = surveyed(model, (3, size, size))
-    return optimise(model, found, choose_layers(found, model, ["auto"]), with_winograd=True)
+    return optimise(model, found, choose_layers(found, model, ["auto"]).layers, with_winograd=True)
 
 
 @pytest.mark.parametrize(("surveyed", "cells", "bias"), [(7, 16, True), (7, 16, False), (20, 36, True)])

@@ -9,8 +9,9 @@ import torchvision
 from engine_models import surveyed
 from saliency_cli import Settings
 from saliency_cli.errors import UsageError
+from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
-from saliency_cli.models.layers import choose_layers, require_spatial, usable_layers
+from saliency_cli.models.layers import choose_layers, require_spatial
 from saliency_cli.models.layout import Layout
 from saliency_cli.models.load import load_model, model_names
 from saliency_cli.models.survey import layer_tensor
@@ -44,7 +45,7 @@ def check(model, size=None):
     module, shape = private_copy(loaded.module), loaded.preprocessing.shape
     del loaded
     found = surveyed(module, shape)
-    (layer,) = choose_layers(found, module, ["auto"])
+    (layer,) = choose_layers(found, module, ["auto"]).layers
     require_spatial([layer], found)
     assert not layer.incidental
     if model in NOT_LOCAL:
@@ -92,7 +93,7 @@ def test_hieras_shuffled_tokens_are_refused():
     found = surveyed(model, (3, 224, 224))
     assert {layer.layout.grid for layer in usable_layers(found) if layer.layout.kind == "tokens"} == {(7, 7)}
     with pytest.raises(UsageError, match="no spatial layout"):
-        require_spatial(choose_layers(found, model, ["blocks.4"]), found)
+        require_spatial(choose_layers(found, model, ["blocks.4"]).layers, found)
 
 
 @pytest.mark.slow

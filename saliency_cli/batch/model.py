@@ -6,8 +6,8 @@ from saliency_cli.engine.devices import resolve_gpus, visible_gpus
 from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import blaming_the_model, warn
+from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
-from saliency_cli.models.layers import usable_layers
 from saliency_cli.models.load import LoadedModel, load_model
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import Auto, CardLayer, ModelCard
@@ -46,7 +46,7 @@ def engine_for(
 
 
 def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
-    task, names = engine.task, loaded.class_names
+    task, names = engine.model.task, loaded.class_names
     return ModelCard(
         name=name,
         weights=loaded.weights,
@@ -58,10 +58,10 @@ def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
             CardLayer(name=layer.name, grid=list(layer.layout.grid), channels=layer.layout.channels)
             if layer.layout
             else CardLayer(name=layer.name, grid=None, channels=None)
-            for layer in engine.layers
+            for layer in engine.model.layers
         ],
-        fingerprint=engine.survey.fingerprint,
-        auto=Auto(**engine.choice._asdict()),
+        fingerprint=engine.model.survey.fingerprint,
+        auto=Auto(**engine.model.choice._asdict()),
         notes=loaded.notes,
         libraries=loaded.libraries,
         classes=names if len(names) == task.classes else [f"class {index}" for index in range(task.classes)],
@@ -77,7 +77,9 @@ def inspect_model(settings: Settings) -> Inspection:
     loaded = load(settings)
     methods = () if settings.layer == ("auto",) else ("gradcam",)  # a named layer must suit a CAM
     engine = engine_for(loaded, settings, Request(methods))
-    usable = {layer.name: layer.layout.describe() for layer in usable_layers(engine.survey) if layer.layout}
+    usable = {
+        layer.name: layer.layout.describe() for layer in usable_layers(engine.model.survey) if layer.layout
+    }
     return Inspection(
         **dict(card_of(settings.model, loaded, engine)), usable_layers=usable, gpus=visible_gpus()
     )

@@ -8,7 +8,7 @@ from saliency_cli.catalog import Choice
 from saliency_cli.engine.balanced import first_imbalance
 from saliency_cli.engine.blocks import block_inputs, keeps_its_tokens
 from saliency_cli.engine.precision import plain_autograd
-from saliency_cli.models.layers import automatic_layer
+from saliency_cli.models.choice import automatic_layer
 from saliency_cli.models.survey import Survey
 
 _VIEWS = 4

@@ -17,8 +17,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from saliency_cli.engine import taps
 from saliency_cli.engine.precision import gradients, widened
+from saliency_cli.models.calling import tensors_in
 from saliency_cli.models.copies import weight_sharing_copy
-from saliency_cli.models.survey import Layer, Survey, tensors_in
+from saliency_cli.models.survey import Layer, Survey
 
 # Functions go by name, which a method shares with its function, operator and in-place form.
 _GATES = {"softmax", "sigmoid", "hardsigmoid", "tanh", "erf", "exp", "rsqrt", "sqrt", "std", "var"}
@@ -156,7 +157,7 @@ def first_imbalance(model: nn.Module, survey: Survey, blocks: Sequence[Layer]) -
         kept[name] = output.clone().requires_grad_()
         return kept[name].clone()
 
-    taps.install(unbiased, [layer.name for layer in blocks])
+    taps.install(unbiased, blocks)
     with taps.editing(blocks, {layer.name: partial(keep, layer.name) for layer in blocks}), Balanced():
         outputs = survey.run(unbiased, survey.example[:1].clone())
     score = outputs.abs().sum()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from saliency_cli.models.layers import usable_layers
+from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.survey import Layer, Survey
 
 
@@ -16,7 +16,9 @@ def block_inputs(model: nn.Module, survey: Survey) -> tuple[Layer, ...]:
     if not blocks:
         return ()
     names = list(survey.layers)
-    start = next(i for i, name in enumerate(names) if f"{name}.".startswith(f"{blocks[0].name}."))
+    start = next(
+        i for i, it in enumerate(survey.layers.values()) if f"{it.module}.".startswith(f"{blocks[0].module}.")
+    )
     embedding = [layer for layer in usable_layers(survey) if layer.name in names[:start]][-1:]
     return (*embedding, *(block for block in blocks[:-1] if block.has_gradient))
 
@@ -38,13 +40,18 @@ def _blocks(model: nn.Module, survey: Survey) -> list[Layer]:
     Stages hold as much as their blocks, and are fewer. A stem's parts may be more, and hold little.
     """
     by_class: dict[type, list[Layer]] = defaultdict(list)
-    for name, layer in survey.layers.items():
-        module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    for layer in survey.layers.values():
+        module, parent = (
+            model.get_submodule(layer.module),
+            model.get_submodule(layer.module.rpartition(".")[0]),
+        )
         if layer.layout and module._modules and isinstance(parent, nn.Sequential | nn.ModuleList):
             by_class[type(module)].append(layer)
 
     def weights(layers: list[Layer]) -> int:
-        return sum(p.numel() for p in {p for it in layers for p in model.get_submodule(it.name).parameters()})
+        return sum(
+            p.numel() for p in {p for it in layers for p in model.get_submodule(it.module).parameters()}
+        )
 
     most = max(map(weights, by_class.values()), default=0)
     return max((layers for layers in by_class.values() if 2 * weights(layers) >= most), key=len, default=[])

@@ -1,49 +1,35 @@
-"""The engine fits requests to a model, and runs them on its replicas. Arrays go in and come out."""
+"""The engine runs requests on a model's replicas. Arrays go in and come out."""
 
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from saliency_cli import catalog
-from saliency_cli.engine import auto, devices, taps
-from saliency_cli.engine.agreement import require_agreement
-from saliency_cli.engine.blocks import block_inputs
-from saliency_cli.engine.collectors import COLLECTORS
+from saliency_cli.engine import devices
 from saliency_cli.engine.job import Job, Normalisation
-from saliency_cli.engine.metrics import randomise_upper_layers
 from saliency_cli.engine.precision import plain_autograd
-from saliency_cli.engine.replica import Replica
-from saliency_cli.engine.replicas import CpuReplicas, GpuReplicas, OutOfMemory, Results, gpu_device
+from saliency_cli.engine.prepared import PreparedModel
+from saliency_cli.engine.replicas import CpuReplicas, GpuReplicas, OutOfMemory, Results
 from saliency_cli.engine.request import Batch, ImageResult, Request
-from saliency_cli.engine.suitability import require_suitable, warn_if_rows_mix
-from saliency_cli.engine.views import plan_views
-from saliency_cli.errors import SaliencyError, UsageError, gist, warn
-from saliency_cli.models import winograd
-from saliency_cli.models.copies import copy_to, device_of, weight_sharing_copy
-from saliency_cli.models.layers import choose_layers
-from saliency_cli.models.optimise import optimise
-from saliency_cli.models.survey import Layer, Survey, example_input, survey
+from saliency_cli.engine.suitability import warn_if_rows_mix
+from saliency_cli.errors import SaliencyError, gist, warn
 from saliency_cli.settings import Settings
-from saliency_cli.tasks.base import Task
-from saliency_cli.tasks.choose import choose_task
+from saliency_cli.store.card import CardLayer
 
 Shape = tuple[int, ...]
 Replicas = Callable[[Batch, Job], list[Future[Results | Exception]]]
 
 _GPU_BATCH = 64
-_CPU_BATCH, _MOST_CPU_BATCH = (
-    4,
-    16,
-)  # of 224x224 inputs, which stay in the cache; smaller ones go more at a time
+_CPU_BATCH = 4  # of 224x224 inputs, which then stay in the cache
+_MOST_CPU_BATCH = 16  # of smaller ones
 _POLL_SECONDS = 0.2  # on Windows, Ctrl-C cannot end a wait
 _MOST_CPU_REPLICAS = 8  # each holds a batch's graph and takes turns at the GIL; further cores become threads
 
@@ -67,7 +53,8 @@ class Running(NamedTuple):
 class Engine:
     """`model` is a private copy, and `shape` that of one input. It goes to its devices at the first batch.
 
-    `on_passes` is told how many passes were just made, from the replicas' threads.
+    `on_passes` is told how many passes were just made, from the replicas' threads. `PreparedModel` explains
+    the last two.
     """
 
     def __init__(
@@ -77,33 +64,28 @@ class Engine:
         settings: Settings,
         normalisation: Normalisation | None,
         on_passes: Callable[[int], None] = lambda passes: None,
+        further: Mapping[int | str, np.ndarray] | None = None,
+        kept_layers: Sequence[CardLayer] = (),
     ) -> None:
-        self._model, self._shape, self._settings = model, shape, settings
-        self._normalisation, self._on_passes = normalisation, on_passes
+        self._shape, self._on_passes = shape, on_passes
         self._gpus = devices.resolve_gpus(settings.gpus)
         cpu_replicas = _chosen(settings.cpu_replicas, min(devices.compute_cores(), _MOST_CPU_REPLICAS))
         self._count = len(self._gpus) or cpu_replicas
         cpu_batch = min(max(_CPU_BATCH * 224**2 // math.prod(shape[1:]), _CPU_BATCH), _MOST_CPU_BATCH)
         self._rows = _chosen(settings.batch_size, _GPU_BATCH if self._gpus else cpu_batch)
-        self._survey_at, self._job = lru_cache(32)(self._take_survey), lru_cache(32)(self._make_job)
         self._replicas: Replicas | None = None
         self._randomised_by: int | None = None
         self._lock, self._cancelled = threading.RLock(), threading.Event()
         self.devices = devices.describe(self._gpus, self._count)
-        self.task = self._choose_task()
-        self.survey = self._survey_at(shape)
-        self.layers = choose_layers(self.survey, self._model, settings.layer)
+        self.model = PreparedModel(
+            model, shape, settings, normalisation, self._gpus, further or {}, kept_layers
+        )
         if self._rows > 1:
             warn_if_rows_mix(model)
 
-    @cached_property
-    def choice(self) -> catalog.Choice:
-        """What `-m auto` stands for."""
-        return auto.choose(self._model, self.survey)
-
     def check(self, request: Request) -> None:
         """Raises UsageError if the model does not suit the request."""
-        self._job(request, self._shape)
+        self.model.job(request, self._shape)
 
     def step(self, request: Request) -> int:
         """Images per call of the replicas. Multi-pass work fills a batch with copies of one image."""
@@ -135,7 +117,9 @@ class Engine:
         """Queue one step's rows on the replicas."""
         if not batch:
             return Running(batch, request, 0, [])
-        job = self._job(request, self._shape if batch.inputs.dtype == "uint8" else batch.inputs.shape[1:])
+        job = self.model.job(
+            request, self._shape if batch.inputs.dtype == "uint8" else batch.inputs.shape[1:]
+        )
         cancelled, rows = self._cancelled, self._rows
 
         def on_passes(passes: int) -> None:
@@ -180,94 +164,16 @@ class Engine:
             self._rows = tried // 2
             warn(f"Out of memory at a batch of {tried} per replica. Going on with {self._rows}.")
 
-    def _choose_task(self) -> Task:
-        """A model that fails on the CPU may be written for CUDA alone, and is then surveyed on a GPU."""
-
-        def choose() -> Task:
-            with self._dry_run() as model:
-                example = example_input(self._model, self._shape)
-                return choose_task(model, example, self._settings)
-
-        try:
-            return choose()
-        except UsageError as error:
-            if not devices.is_about_devices(error.__cause__):
-                raise
-            if not self._gpus:
-                raise UsageError(
-                    f"The model runs only on a GPU ({gist(error.__cause__ or error)}). "
-                    "Give one with --gpus, or make its forward use the input's device."
-                ) from error
-        self._model = copy_to(self._model, gpu_device(self._gpus[0]))
-        return choose()
-
-    @contextmanager
-    def _dry_run(self) -> Iterator[nn.Module]:
-        """A copy of the model, so that nothing that it keeps in its forward reaches the replicas."""
-        with plain_autograd(), devices.in_use(device_of(self._model)):
-            yield weight_sharing_copy(self._model)
-
-    def _take_survey(self, shape: Shape) -> Survey:
-        with self._dry_run() as model:
-            return survey(model, example_input(self._model, shape), self.task.run)
-
-    def _layers_at(self, shape: Shape) -> tuple[Layer, ...]:
-        """The same modules for every size of input, though their grids differ."""
-        return choose_layers(self._survey_at(shape), self._model, [layer.name for layer in self.layers])
-
-    def _blocks_at(self, shape: Shape) -> tuple[Layer, ...]:
-        return block_inputs(self._model, self._survey_at(shape))
-
-    def _accepts(self, shape: Shape) -> bool:
-        try:
-            return all(layer.layout for layer in self._layers_at(shape))
-        except SaliencyError:  # a ViT, say, takes one size only
-            return False
-
-    def _make_job(self, request: Request, shape: Shape) -> Job:
-        found, layers, needs = (
-            self._survey_at(shape),
-            self._layers_at(shape),
-            catalog.needs_of(request.methods),
-        )
-        with self._dry_run() as dry:
-            for method in request.methods:
-                require_suitable(method, dry, found, layers)
-        for name in request.collectors:
-            COLLECTORS[name].check(layers)
-            needs |= COLLECTORS[name].needs
-        count = max(map(request.views_of, request.methods), default=1)
-        planned = plan_views(count, shape, self._accepts, layers[-1]) if count > 1 else ()
-        views = tuple((view, self._layers_at(view.shape), self._blocks_at(view.shape)) for view in planned)
-        inputs = self._normalisation, self._settings.precision, self._blocks_at(shape)
-        return Job(request, self.task, needs, layers, views, found.readout_tokens, *inputs)
-
     def _replicas_for(self, request: Request) -> Replicas:
         randomises = any(catalog.METRICS[name].needs_randomised_model for name in request.metrics)
         seed = request.seed if randomises else self._randomised_by
         if self._replicas is None or seed != self._randomised_by:
-            randomised = None
-            if seed is not None:
-                randomised = self._tapped(randomise_upper_layers(self._model, self.survey.call_order, seed))
-            replica = Replica(self._tapped(self._fastest_form()), randomised, self.survey.example.dtype)
-            check = partial(require_agreement, self._model, self.survey)
+            replica, check = self.model.replica(seed), self.model.require_agreement
             self._replicas = (
                 GpuReplicas(replica, self._gpus, check) if self._gpus else CpuReplicas(replica, self._count)
             )
             self._randomised_by = seed
         return self._replicas
-
-    def _fastest_form(self) -> nn.Module:
-        if not self._settings.optimize:
-            return self._model
-        with_winograd = not self._gpus and self._settings.precision == "fp32" and winograd.pays_here()
-        with self._dry_run() as model:
-            return optimise(model, self.survey, self.layers, with_winograd)
-
-    def _tapped(self, model: nn.Module) -> nn.Module:
-        copy = weight_sharing_copy(model)
-        taps.install(copy, {layer.name for layer in (*self.layers, *self._blocks_at(self._shape))})
-        return copy
 
 
 def _chosen(setting: str | int, automatic: int) -> int:

@@ -1,9 +1,10 @@
 """The Python interface for tensors: any classifier, any rank of input, any number of devices."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +18,19 @@ from saliency_cli.engine.job import Normalisation
 from saliency_cli.engine.precision import plain_autograd, widened
 from saliency_cli.engine.request import Batch, Explanation, ImageResult, Request
 from saliency_cli.errors import UsageError, gist, warn
+from saliency_cli.models.closures import never_running
 from saliency_cli.models.copies import private_copy
 from saliency_cli.settings import Settings
 from saliency_cli.targets import TOP1, Class
 from saliency_cli.tasks.base import Query
 
+Inputs = Tensor | np.ndarray | tuple[Any, ...]
 Targets = int | Sequence[int] | np.ndarray | Tensor | None
+
+
+class _Inputs(NamedTuple):
+    images: np.ndarray
+    further: dict[int | str, np.ndarray]
 
 
 class _Default(int):
@@ -46,8 +54,10 @@ class Capture:
 class Explainer:
     """Explains a copy of `model`, taken now: the caller's own is never changed or run.
 
-    A batch is the model's own input, (N, C, ...). `targets` is None for each row's top class, one class
-    index, or N of them. `normalisation` is (mean, std), and only tells methods what black is.
+    A batch is the model's own input, (N, C, ...), or a tuple of that and the further inputs of its forward,
+    with a row per image; a dict at its end gives keywords. `targets` is None for each row's top class, one
+    class index, or N of them.
+    `normalisation` is (mean, std), and only tells methods what black is.
     """
 
     def __init__(
@@ -78,28 +88,29 @@ class Explainer:
         self._normalisation = None if normalisation is None else _mean_and_std(normalisation)
         with plain_autograd():
             self._model = private_copy(model)
+        self._originals = weakref.WeakSet(model.modules())
         self._engine: Engine | None = None  # the first batch shows what inputs look like
 
-    def capture(self, batch: Tensor, targets: Targets = None) -> Capture:
+    def capture(self, batch: Inputs, targets: Targets = None) -> Capture:
         """Logits, input gradients, and the layers' activations and gradients, from one pass."""
         inputs = _inputs(batch)
         explained = [_only(result) for result in self._run(inputs, targets, Request(collectors=("tensors",)))]
         tensors = _stacked([each.collected["tensors"] for each in explained])
         engine = self._engine_for(inputs)
-        cut_off = [repr(layer.name) for layer in engine.layers if not layer.has_gradient]
-        if cut_off := cut_off + ["the input"] * (not engine.survey.input_has_gradient):
+        cut_off = [repr(layer.name) for layer in engine.model.layers if not layer.has_gradient]
+        if cut_off := cut_off + ["the input"] * (not engine.model.survey.input_has_gradient):
             warn(f"No gradient reaches {' or '.join(cut_off)}, so those gradients are zeros.")
         return Capture(
             tensors["logits"],
             torch.tensor([each.subject.answer.class_index for each in explained]),
             tensors["input_gradients"],
-            {layer.name: tensors[f"activations.{layer.name}"] for layer in engine.layers},
-            {layer.name: tensors[f"gradients.{layer.name}"] for layer in engine.layers},
+            {layer.name: tensors[f"activations.{layer.name}"] for layer in engine.model.layers},
+            {layer.name: tensors[f"gradients.{layer.name}"] for layer in engine.model.layers},
         )
 
     def explain(
         self,
-        batch: Tensor,
+        batch: Inputs,
         method: str | Sequence[str] = "gradcam",
         targets: Targets = None,
         *,
@@ -117,11 +128,13 @@ class Explainer:
         asked = Settings(method=method, option=options or {}, views=views, seed=seed)
         inputs = _inputs(batch)
         if AUTO in asked.method:
-            choice = self._engine_for(inputs).choice
+            choice = self._engine_for(inputs).model.choice
             asked = asked.choosing(choice if views is _DEFAULT_VIEWS else choice._replace(views=1))
-        if keys is not None and len(keys) != len(inputs):
-            raise UsageError(f"There are {len(keys)} keys for {len(inputs)} inputs. Give one each.")
-        names = (row.tobytes() for row in inputs) if keys is None else (str(key).encode() for key in keys)
+        if keys is not None and len(keys) != len(inputs.images):
+            raise UsageError(f"There are {len(keys)} keys for {len(inputs.images)} inputs. Give one each.")
+        names = (
+            (row.tobytes() for row in inputs.images) if keys is None else (str(key).encode() for key in keys)
+        )
         request = Request(asked.method, options=asked.option, views=asked.views, seed=asked.seed)
         explained = map(_only, self._run(inputs, targets, request, names))
         return _stacked([{name: found.raw for name, found in each.maps.items()} for each in explained])
@@ -138,32 +151,43 @@ class Explainer:
         given = None if targets is None else _indices(targets)
         for item in [batches] if isinstance(batches, Tensor | np.ndarray) else batches:
             batch, labels, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+            batch = (
+                tuple(batch) if isinstance(batch, list) and isinstance(batch[0], Tensor) else batch
+            )  # collated
             inputs = _inputs(batch)
             if given is not None:
-                labels = given[totals.seen : totals.seen + len(inputs)] if given.dim() else given
+                labels = given[totals.seen : totals.seen + len(inputs.images)] if given.dim() else given
             for result in self._run(inputs, labels, Request(collectors=("statistics",))):
                 totals.add(_only(result).collected["statistics"], result.is_finite)
         if given is not None and given.dim() and len(given) != totals.seen:
             raise UsageError(f"There are {len(given)} targets for {totals.seen} inputs. Give one each.")
         return totals.tables()
 
-    def _engine_for(self, inputs: np.ndarray) -> Engine:
-        if self._normalisation and len(self._normalisation[0]) not in (1, inputs.shape[1]):
+    def _engine_for(self, inputs: _Inputs) -> Engine:
+        if self._normalisation and len(self._normalisation[0]) not in (1, inputs.images.shape[1]):
             raise UsageError(
-                f"The normalisation needs a mean and std for each of {inputs.shape[1]} channels."
+                f"The normalisation needs a mean and std for each of {inputs.images.shape[1]} channels."
             )
         if self._engine is None:
-            self._engine = Engine(self._model, tuple(inputs.shape[1:]), self._settings, self._normalisation)
+            with never_running(self._originals):
+                shape, further = inputs.images.shape[1:], inputs.further
+                self._engine = Engine(
+                    self._model, shape, self._settings, self._normalisation, further=further
+                )
+            if objection := self._engine.model.task.objection:
+                warn(objection)
         return self._engine
 
     def _run(
-        self, inputs: np.ndarray, targets: Targets, request: Request, keys: Iterable[bytes] = repeat(b"")
+        self, inputs: _Inputs, targets: Targets, request: Request, keys: Iterable[bytes] = repeat(b"")
     ) -> list[ImageResult]:
         rows = (
-            [TOP1] * len(inputs) if targets is None else map(Class, _per_row(_indices(targets), len(inputs)))
+            [TOP1] * len(inputs.images)
+            if targets is None
+            else map(Class, _per_row(_indices(targets), len(inputs.images)))
         )
         queries = [Query((target,), key=key) for target, key in zip(rows, keys, strict=False)]
-        return self._engine_for(inputs).run(Batch(inputs, queries), request)
+        return self._engine_for(inputs).run(Batch(inputs.images, queries, further=inputs.further), request)
 
 
 def _only(result: ImageResult) -> Explanation:
@@ -204,14 +228,28 @@ def _tensor(value: Any, noun: str) -> Tensor:
         raise UsageError(f"Cannot read the {noun} as a tensor ({gist(error)}).") from None
 
 
-def _inputs(batch: Any) -> np.ndarray:
+def _inputs(batch: Any) -> _Inputs:
+    batch, *others = (
+        batch if isinstance(batch, tuple) and batch and isinstance(batch[0], Tensor) else (batch,)
+    )
+    keywords = others.pop() if others and isinstance(others[-1], Mapping) else {}
+    further = {key: _tensor(value, "further input") for key, value in [*enumerate(others), *keywords.items()]}
     inputs = _tensor(batch, "batch")
     if inputs.dim() < 2 or not inputs.numel() or not inputs.is_floating_point():
         raise UsageError(
             "The batch must be the model's own input: floating point, (N, C, ...) and not empty. "
             f"This one is {inputs.dtype}, {tuple(inputs.shape)}."
         )
-    return widened(inputs).contiguous().numpy()
+    for tensor in further.values():
+        if tensor.shape[:1] != inputs.shape[:1]:
+            raise UsageError(
+                f"A further input is {tuple(tensor.shape)}. Give it a row for each of {len(inputs)} images."
+            )
+    return _Inputs(_array(inputs), {key: _array(tensor) for key, tensor in further.items()})
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return (widened(tensor) if tensor.is_floating_point() else tensor).contiguous().numpy()
 
 
 def _indices(targets: Any) -> Tensor:

@@ -52,7 +52,8 @@ def insertion(probe: Probe, maps: Maps, steps: int) -> Tensor:
 
 def drop(probe: Probe, maps: Maps) -> Tensor:
     masked = probe.inputs * (maps.mass / peaks(maps.mass))[:, None]
-    kept = torch.cat([probe.evaluate(part) for part in masked.split(probe.chunk)])
+    chunks = (slice(row, row + probe.chunk) for row in range(0, len(masked), probe.chunk))
+    kept = torch.cat([probe.evaluate(masked[rows], rows) for rows in chunks])
     before, after = probe.objective.confidence(probe.outputs), probe.objective.confidence(kept)
     return (1 - after / before).clamp(0, 1).masked_fill(before <= 0, math.nan)
 
@@ -106,7 +107,7 @@ def _curve(probe: Probe, row: int, values: Tensor, inserting: bool, steps: int) 
     confidence, points = probe.objective.of(row).confidence, []
     for part in (counts[:-1] if inserting else counts[1:]).split(probe.chunk):
         changed = (ranks < part[:, None]).reshape(len(part), 1, *values.shape)
-        points.append(confidence(probe.evaluate(torch.where(changed, end, start))))
+        points.append(confidence(probe.evaluate(torch.where(changed, end, start), row)))
     whole = confidence(probe.outputs[row : row + 1])  # the shared pass has this end already
     return torch.cat([*points, whole] if inserting else [whole, *points])
 

@@ -1,12 +1,13 @@
 """Number formats, and autograd's modes."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from saliency_cli.host import shared_by_threads
 
 _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FP16_GRADIENT_SCALE = 256.0  # lifts small gradients out of fp16's subnormals, and leaves room above
@@ -44,45 +45,28 @@ def gradients(scores: Tensor, tensors: Sequence[Tensor], precision: str, *, keep
     return wide if scale == 1 else [gradient / scale for gradient in wide]
 
 
-class _WithoutTf32:
+@shared_by_threads
+def without_tf32() -> Iterator[None]:
     """By default cuDNN rounds float32 to ten bits, and maps would then depend on the device.
 
-    The switches are process-wide, so they stay off from the first thread's entry to the last one's exit.
+    torch 2.9 added a second set of switches. `cudnn.flags` raises unless both sets agree.
     """
-
-    def __init__(self) -> None:
-        self._lock, self._inside, self._undo = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._inside:
-                self._switch_off()
-            self._inside += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._inside -= 1
-                if not self._inside:
-                    self._undo.close()
-
-    def _switch_off(self) -> None:
-        """torch 2.9 added a second set of switches. `cudnn.flags` raises unless both sets agree."""
-        backends: Any = torch.backends
-        cudnn, newer = backends.cudnn, []
-        if hasattr(cudnn, "conv"):
-            newer = [cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    newer = (
+        [cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
+        if hasattr(cudnn, "conv")
+        else []
+    )
+    with ExitStack() as undo:
         for switch in newer:
-            self._undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
         with suppress(RuntimeError):  # the older ones cannot be read if the caller has used the newer
-            self._undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         with suppress(RuntimeError):
-            self._undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
         torch.set_float32_matmul_precision("highest")
         cudnn.allow_tf32 = False
         for switch in newer:
             switch.fp32_precision = "ieee"
-
-
-without_tf32 = _WithoutTf32()
+        yield

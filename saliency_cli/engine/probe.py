@@ -113,20 +113,21 @@ class Probe:
         """Like `scores`, as probabilities."""
         return torch.stack([objective.of(row).confidence(outputs) for objective in self._shared.objectives])
 
-    def evaluate(self, inputs: Tensor) -> Tensor:
-        """The outputs for M other inputs."""
+    def evaluate(self, inputs: Tensor, row: int | slice) -> Tensor:
+        """The outputs for M changed copies of one image, or for one of each image in a slice."""
+        rows = row if isinstance(row, slice) else slice(row, row + 1)
         with torch.no_grad():
-            return self._shared.run_model(inputs.to(self.inputs.dtype))
+            return self._shared.run_model(inputs.to(self.inputs.dtype), rows)
 
-    def evaluate_edited(self, inputs: Tensor, edit: taps.Edit) -> Tensor:
+    def evaluate_edited(self, inputs: Tensor, row: int, edit: taps.Edit) -> Tensor:
         """The outputs when `edit` replaces the layer's, which it gets in the module's own layout."""
         with taps.editing([self.layer], {self.layer.name: edit}):
-            return self.evaluate(inputs)
+            return self.evaluate(inputs, row)
 
     def scores_and_gradients_at(self, inputs: Tensor, row: int) -> tuple[Tensor, Tensor]:
         """One image's score at M other inputs, and its gradients there."""
         leaf = inputs.detach().requires_grad_()
-        scores = self.objective.of(row).score(self._shared.run_model(leaf))
+        scores = self.objective.of(row).score(self._shared.run_model(leaf, slice(row, row + 1)))
         return scores.detach(), gradients(scores, [leaf], self._job.precision, keep_graph=False)[0]
 
     def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:

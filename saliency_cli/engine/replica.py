@@ -18,7 +18,7 @@ from saliency_cli.engine.precision import plain_autograd
 from saliency_cli.engine.probe import Probe, normalised
 from saliency_cli.engine.request import Explanation, ImageResult, Map
 from saliency_cli.engine.shared_pass import SharedPass
-from saliency_cli.engine.views import fuse, merge_views
+from saliency_cli.engine.views import fuse, merge_views, summed
 
 ByMethodAndTarget = dict[tuple[str, int], Maps]
 
@@ -87,7 +87,9 @@ def _maps_of_pass(shared: SharedPass, names: Sequence[str]) -> ByMethodAndTarget
         options.pop("views", None)  # a method sees one view at a time
         for target in range(len(shared.objectives)):
             probes = [Probe(shared, name, target, layer) for layer in layers]
-            raw = fuse([methods.FUNCTIONS[name](probe, **options) for probe in probes])
+            raw = (summed if job.layers_are_branches else fuse)(
+                [methods.FUNCTIONS[name](probe, **options) for probe in probes]
+            )
             maps[name, target] = Maps(
                 raw, METHODS[name].kind, shared.shard.inputs.shape[2:], probes[-1].notes
             )

@@ -72,9 +72,12 @@ class GpuReplicas(nn.DataParallel):
         """torch uploads the tensors, on streams of its own. Lists would reach each replica whole."""
         whole, job = Shard.of(inputs[0]), inputs[1]
         pixels = whole.inputs.pin_memory() if self.src_device_obj.type == "cuda" else whole.inputs
-        parts, kwargs = super().scatter((pixels, whole.boxes), kwargs, device_ids)
+        parts, kwargs = super().scatter((pixels, whole.boxes, whole.further or None), kwargs, device_ids)
         queries = iter(whole.queries)
-        return [(Shard(rows, list(islice(queries, len(rows))), boxes), job) for rows, boxes in parts], kwargs
+        shards = [
+            Shard(rows, list(islice(queries, len(rows))), boxes, more or {}) for rows, boxes, more in parts
+        ]
+        return [(shard, job) for shard in shards], kwargs
 
     def parallel_apply(self, replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
         def on_device(replica: nn.Module, arguments: Any, gpu: Any) -> Results | Exception:

@@ -1,6 +1,6 @@
 """What the engine is asked for, and what it answers. No torch, so that any process can hold these."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,12 +38,16 @@ class Batch:
     inputs: np.ndarray  # the model's own input, or uint8 pixels (N, H, W, C) to normalise on the device
     queries: Sequence[Query]
     boxes: np.ndarray | None = None  # (N, H, W): true inside the objects' boxes
+    further: Mapping[int | str, np.ndarray] = field(default_factory=dict)  # the model's other inputs
 
     def __len__(self) -> int:
         return len(self.queries)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.inputs[rows], self.queries[rows], None if self.boxes is None else self.boxes[rows])
+        further = {key: values[rows] for key, values in self.further.items()}
+        return Batch(
+            self.inputs[rows], self.queries[rows], None if self.boxes is None else self.boxes[rows], further
+        )
 
 
 class Map(NamedTuple):

@@ -18,6 +18,7 @@ from saliency_cli.engine.precision import autocast, gradients, widened
 from saliency_cli.models.survey import Layer
 from saliency_cli.tasks.base import Objective
 
+_ALL = slice(None)
 _FROM_INPUT = Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS | Need.ATTENTION_GRADIENTS
 _TRUE_GRADIENTS = _FROM_INPUT | Need.GRADIENTS
 
@@ -68,9 +69,12 @@ class SharedPass:
             self.predictions, objectives = job.task.interpret(self.outputs, shard.queries)
         self.objectives = objectives
 
-    def run_model(self, inputs: Tensor) -> Tensor:
+    def run_model(self, inputs: Tensor, rows: slice = _ALL) -> Tensor:
+        """`rows` says whose inputs these are: any number of copies of one image, or one of each."""
+        further = {key: values[rows] for key, values in self.shard.further.items()}
+        forward = self.job.calling.bind(self.model, further)
         with autocast(inputs.device.type, self.job.precision):
-            outputs = self.job.task.run(self.model, inputs.clone())  # some models normalise in place
+            outputs = self.job.task.run(forward, inputs.clone())  # some models normalise in place
         self.job.on_passes(len(outputs))
         return widened(outputs)
 

@@ -27,19 +27,23 @@ def warn_if_rows_mix(model: nn.Module) -> None:
             return
 
 
-def require_suitable(method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> None:
-    if reason := _objection(method, model, survey, layers):
+def require_suitable(
+    method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer], obstacle: str
+) -> None:
+    if reason := _objection(method, model, survey, layers, obstacle):
         raise UsageError(f"{method} does not suit this model: {reason}")
 
 
-def _objection(method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> str | None:
+def _objection(
+    method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer], obstacle: str
+) -> str | None:
     needs = catalog.METHODS[method].needs
     to_input = needs & (Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS | Need.PERTURBED_GRADIENTS)
     if (to_input or Need.ATTENTION_GRADIENTS in needs) and not survey.input_has_gradient:
-        return "no gradient reaches its input (does it use no_grad or detach?). Try occlusion or rise."
+        return f"no gradient reaches its input{f' ({obstacle})' if obstacle else ''}. Try occlusion or rise."
     if Need.GUIDED_GRADIENTS in needs:
         with torch.no_grad(), GuidedRelus() as relus:
-            model(survey.example.clone())
+            survey.run(model, survey.example.clone())
         if not relus.count:
             return "it has no ReLU. Try saliency, smoothgrad or integratedgradients."
     if needs & (Need.ATTENTION | Need.ATTENTION_GRADIENTS):
@@ -47,7 +51,7 @@ def _objection(method: str, model: nn.Module, survey: Survey, layers: Sequence[L
     if Need.BALANCED_GRADIENTS in needs:
         return _objection_to_balance(method, model, survey)
     if Need.ACTIVATIONS in needs:
-        require_spatial(layers, survey)
+        require_spatial(layers, survey, Need.GRADIENTS in needs)
     return None
 
 
@@ -64,7 +68,7 @@ def _objection_to_balance(method: str, model: nn.Module, survey: Survey) -> str 
 
 def _objection_to_attention(model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> str | None:
     with torch.no_grad(), AttentionRollout(len(survey.example)) as rollout:
-        model(survey.example.clone())
+        survey.run(model, survey.example.clone())
     if not rollout.uniform:
         return "its attention is windowed, or its tokens change from block to block. Try gradcam."
     if rollout.product is None:

@@ -18,42 +18,41 @@ from saliency_cli.models.survey import Layer, layer_tensor, with_tensor
 
 Edit = Callable[[Tensor], Tensor]
 
-_visitor: ContextVar[Callable[[str, Tensor], Tensor] | None] = ContextVar("visitor", default=None)
+_visitor: ContextVar[Callable[[str, Any], Any] | None] = ContextVar("visitor", default=None)
 
 
 @dataclass(frozen=True)
 class _Tap:
-    name: str
+    module: str
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         visit = _visitor.get()
-        if visit is None or (tensor := layer_tensor(output)) is None:
-            return None
-        return with_tensor(output, visit(self.name, tensor))
+        return visit and visit(self.module, output)
 
 
-def install(model: nn.Module, names: Iterable[str]) -> None:
-    for name in names:
+def install(model: nn.Module, layers: Iterable[Layer]) -> None:
+    for name in {layer.module for layer in layers}:
         model.get_submodule(name).register_forward_hook(_Tap(name))
 
 
 @contextmanager
 def editing(layers: Iterable[Layer], edits: Mapping[str, Edit]) -> Iterator[None]:
-    """For one forward pass on this thread, replace each named layer's output, at its last call."""
-    remaining = Counter({layer.name: layer.calls for layer in layers if layer.name in edits})
+    """For one forward pass on this thread, replace each layer's output. An edit sees a row per image."""
+    wanted = {(it.module, it.earlier_call or it.calls): it for it in layers if it.name in edits}
+    calls = Counter[str]()
 
-    def visit(name: str, output: Tensor) -> Tensor:
-        if name not in edits:
-            return output
-        remaining[name] -= 1
-        return output if remaining[name] else edits[name](output)
+    def visit(module: str, output: Any) -> Any:
+        calls[module] += 1
+        if (layer := wanted.get((module, calls[module]))) and (tensor := layer_tensor(output)) is not None:
+            return with_tensor(output, layer.as_output(edits[layer.name](layer.by_image(tensor))))
+        return None
 
     token = _visitor.set(visit if edits else None)
     try:
         yield
     finally:
         _visitor.reset(token)
-    if erratic := [name for name, calls in remaining.items() if calls]:
+    if erratic := [layer.module for layer in wanted.values() if calls[layer.module] != layer.calls]:
         raise SaliencyError(
             f"How often the layer {erratic[0]!r} runs depends on the input. Choose another with --layer."
         )

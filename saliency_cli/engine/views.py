@@ -117,5 +117,11 @@ def fuse(maps: Sequence[Tensor]) -> Tensor:
     return torch.stack([resized(each / peaks(each), _finest(maps)) for each in maps]).mean(0)
 
 
+def summed(maps: Sequence[Tensor]) -> Tensor:
+    """The sum of maps that are shares of one score. A coarse cell's is divided among the fine ones."""
+    size = _finest(maps)
+    return torch.stack([resized(each, size) * (each[0].numel() / math.prod(size)) for each in maps]).sum(0)
+
+
 def _finest(maps: Sequence[Tensor]) -> Shape:
     return max((tuple(each.shape[1:]) for each in maps), key=math.prod)

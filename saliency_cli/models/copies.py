@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from saliency_cli.errors import reported_as
+from saliency_cli.errors import UsageError, reported_as
+from saliency_cli.models.closures import rebound
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -19,6 +20,8 @@ def private_copy(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
 
     `share_weights` saves their memory, for a model that nobody will train.
     """
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("The model has lazy layers that have no weights yet. Load its checkpoint first.")
     remedy = "Pass the network without what holds it back, such as a trainer, a lock or an open file."
     with reported_as("The model cannot be copied", remedy), torch.inference_mode(False):
         memo: dict[int, Any] = {
@@ -28,7 +31,7 @@ def private_copy(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
             for module in reversed(list(model.modules())):
                 if (inner := _wrapped(module)) is not None:
                     memo[id(module)] = copy.deepcopy(inner, memo)
-            private = copy.deepcopy(model, memo)
+            private = _deep_copy(model, memo)
         for parameter in private.parameters():  # TorchScript makes its own copies
             parameter.detach_()
     _repoint(private, torch.device("cpu"))
@@ -39,7 +42,7 @@ def private_copy(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
 def weight_sharing_copy(module: Module) -> Module:
     """A copy with its own attributes, buffers and hooks, which shares the frozen weights."""
     with _CopiesBy(lambda tensor: tensor.detach().clone()):
-        return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+        return _deep_copy(module, {id(weight): weight for weight in module.parameters()})
 
 
 def copy_to(module: Module, device: torch.device) -> Module:
@@ -48,7 +51,7 @@ def copy_to(module: Module, device: torch.device) -> Module:
         id(p): nn.Parameter(p.detach().to(device, copy=True), False) for p in module.parameters()
     }
     with _CopiesBy(lambda tensor: tensor.detach().to(device, copy=True)):
-        moved = copy.deepcopy(module, memo)
+        moved = _deep_copy(module, memo)
     _repoint(moved, device)
     return moved.to(device)  # TorchScript copies its own tensors, and an RNN packs its weights anew
 
@@ -63,6 +66,15 @@ def _repoint(model: nn.Module, device: torch.device) -> None:
         for name, value in vars(module).items():
             if isinstance(value, torch.device) or (name == "device" and isinstance(value, str)):
                 vars(module)[name] = device
+
+
+def _deep_copy(model: Module, memo: dict[int, Any]) -> Module:
+    """deepcopy shares functions, so a `forward` replaced by a closure would still run the original."""
+    copied = copy.deepcopy(model, memo)
+    for module in copied.modules():
+        if "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule):
+            vars(module)["forward"] = rebound(module.forward, memo)
+    return copied
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 Grid = tuple[int, ...]
@@ -17,6 +16,7 @@ _CHANNELS_FIRST = (
     nn.modules.pooling._AdaptiveMaxPoolNd,
     nn.Upsample,
 )
+_MOST_CANDIDATES = 6
 _MOST_EXTRA_TOKENS = 8  # class, distillation and register tokens, where they cannot be counted
 
 
@@ -27,6 +27,8 @@ class Layout:
     channels: int
     prefix: int = 0  # tokens before and after the grid's, which stand for no position
     suffix: int = 0
+    order: tuple[int, ...] = ()  # for each axis of the input, the layer's; empty if they are the same
+    mirrored: tuple[int, ...] = ()  # the input's axes that run backwards in the layer
 
     @property
     def channel_axis(self) -> int:
@@ -34,24 +36,31 @@ class Layout:
         return {"channels_first": 1, "channels_last": len(self.grid) + 1, "tokens": 2}[self.kind]
 
     def to_grid(self, tensor: Tensor) -> Tensor:
-        """A view as (N, C, *grid)."""
+        """As (N, C, *grid), the way round that the input is."""
         if self.kind == "tokens":
-            tensor = tensor[:, self.prefix : tensor.shape[1] - self.suffix].unflatten(1, self.grid)
-        return tensor if self.kind == "channels_first" else tensor.movedim(-1, 1)
+            own = [self.grid[self.order.index(axis)] for axis in range(len(self.order))] or self.grid
+            tensor = tensor[:, self.prefix : tensor.shape[1] - self.suffix].unflatten(1, own)
+        tensor = tensor if self.kind == "channels_first" else tensor.movedim(-1, 1)
+        tensor = tensor.permute(0, 1, *(2 + axis for axis in self.order)) if self.order else tensor
+        return tensor.flip([2 + axis for axis in self.mirrored]) if self.mirrored else tensor
 
     def describe(self) -> str:
-        text = f"{'x'.join(map(str, self.grid))} grid, {self.channels} channels"
-        if self.kind == "tokens":
-            extra = self.prefix + self.suffix
-            return text + ", tokens" + (f" ({extra} more left out)" if extra else "")
-        return text + (", channels last" if self.kind == "channels_last" else "")
+        extra = f" ({self.prefix + self.suffix} more left out)" if self.prefix + self.suffix else ""
+        remarks = {
+            f"{'x'.join(map(str, self.grid))} grid, {self.channels} channels": True,
+            f"tokens{extra}": self.kind == "tokens",
+            "channels last": self.kind == "channels_last",
+            "transposed": self.order,
+            "mirrored": self.mirrored,
+        }
+        return ", ".join(remark for remark, holds in remarks.items() if holds)
 
 
 class LayoutReader:
-    """Infers layouts during one forward pass, from the grids that earlier layers are known to have."""
+    """Proposes layouts during one forward pass, from the grids that earlier layers are known to have."""
 
     def __init__(self, input_grid: Grid) -> None:
-        self._input = input_grid
+        self.input_grid = input_grid
         self._seen: list[Grid] = []
         self._extra_tokens: dict[int, tuple[int, int]] = {}
         # Patches can also be cut with a reshape, which no module shows.
@@ -61,27 +70,32 @@ class LayoutReader:
             if all(side % patch == 0 for side in input_grid)
         ]
 
-    def read(self, module: nn.Module, tensor: Tensor) -> Layout | None:
-        """`tensor` is the module's output for two different images."""
-        layout = None
-        if self._input and tensor.ndim == len(self._input) + 2:
-            layout = self._as_grid(module, tensor)
-        if self._input and layout is None and tensor.ndim == 3:
-            layout = self._as_tokens(tensor)
-        return layout if layout and math.prod(layout.grid) > 1 else None
+    def candidates(self, module: nn.Module, tensor: Tensor) -> list[Layout]:
+        """The layouts that the shape allows, likeliest first. `tensor` has rows for different images."""
+        found = (
+            self._as_grid(module, tensor)
+            if self.input_grid and tensor.ndim == len(self.input_grid) + 2
+            else []
+        )
+        if self.input_grid and not found and tensor.ndim == 3:
+            found = self._as_tokens(tensor)
+        return [layout for layout in dict.fromkeys(found) if math.prod(layout.grid) > 1][:_MOST_CANDIDATES]
+
+    def was_convolved(self, layout: Layout) -> bool:
+        return layout.kind == "channels_first" and layout.grid in self._seen
 
     def _grids(self) -> list[Grid]:
         """Most certain first: the latest seen, then halvings of those, then the input cut into patches."""
         seen = self._seen[::-1]
         halved = [
             tuple(max(1, rounded(side / 2**times)) for side in grid)
-            for grid in (*seen, self._input)
+            for grid in (*seen, self.input_grid)
             for times in range(1, 6)
             for rounded in (math.ceil, math.floor)
         ]
         return [*seen, *halved, *self._cut]
 
-    def _as_grid(self, module: nn.Module, tensor: Tensor) -> Layout | None:
+    def _as_grid(self, module: nn.Module, tensor: Tensor) -> list[Layout]:
         shape = tuple(tensor.shape[1:])
         first, last = (
             Layout("channels_first", shape[1:], shape[0]),
@@ -90,34 +104,28 @@ class LayoutReader:
         if isinstance(module, _CHANNELS_FIRST):
             if first.grid not in self._seen:
                 self._seen.append(first.grid)
-            return first
+            return [first]
         grids = self._grids()
-        fitting = [layout for layout in (first, last) if layout.grid in grids]
-        if len(fitting) == 2 and first.grid == last.grid:
-            return max(fitting, key=lambda layout: _channel_contrast(layout.to_grid(tensor)))
-        if fitting:
-            return min(fitting, key=lambda layout: grids.index(layout.grid))
-        scales = [side / whole for side, whole in zip(first.grid, self._input, strict=True)]
-        return first if len(scales) > 1 and max(scales) < 1.2 * min(scales) <= 1.2 else None
+        if fitting := [layout for layout in (first, last) if layout.grid in grids]:
+            return sorted(fitting, key=lambda layout: grids.index(layout.grid))
+        scales = [side / whole for side, whole in zip(first.grid, self.input_grid, strict=True)]
+        return [first] if len(scales) > 1 and max(scales) < 1.2 * min(scales) <= 1.2 else []
 
-    def _as_tokens(self, tensor: Tensor) -> Layout | None:
+    def _as_tokens(self, tensor: Tensor) -> list[Layout]:
         _, count, channels = tensor.shape
         if count not in self._extra_tokens:
             # Until attention has mixed them, learnt tokens are the same for every image.
-            learnt = (tensor[0] == tensor[1]).all(1).int()
+            learnt = (tensor == tensor[0]).all(2).all(0).int()
             self._extra_tokens[count] = int(learnt.cumprod(0).sum()), int(learnt.flip(0).cumprod(0).sum())
         prefix, suffix = self._extra_tokens[count]
         grids = self._grids()
-        for grid in grids if prefix or suffix else ():
-            if math.prod(grid) == count - prefix - suffix:
-                return Layout("tokens", grid, channels, prefix, suffix)
-        for grid in grids:
-            if 0 <= (extra := count - math.prod(grid)) <= min(_MOST_EXTRA_TOKENS, math.prod(grid) // 2):
-                return Layout("tokens", grid, channels, extra)
-        return None
-
-
-def _channel_contrast(tensor: Tensor) -> float:
-    """Tells the axes of a cube apart: on noise all positions look alike, and channels do not."""
-    spread, mean = torch.std_mean(tensor.transpose(0, 1).flatten(1).double(), dim=1)
-    return float(spread.var() + mean.var())
+        grids += [grid[::-1] for grid in grids]  # tokens may run down the columns
+        counted = [
+            grid for grid in grids if (prefix or suffix) and math.prod(grid) == count - prefix - suffix
+        ]
+        return [Layout("tokens", grid, channels, prefix, suffix) for grid in counted] or [
+            Layout("tokens", grid, channels, *ends)
+            for grid in grids
+            if 0 <= (extra := count - math.prod(grid)) <= min(_MOST_EXTRA_TOKENS, math.prod(grid) // 2)
+            for ends in ((extra, 0), (0, extra))
+        ]

@@ -189,7 +189,7 @@ def _checked_names(
 ) -> list[str]:
     """The user's names, else the checkpoint's or the architecture's if there is one for each class."""
     dtype = next((parameter.dtype for parameter in built.module.parameters()), torch.float32)
-    outputs = find_readout(built.module, torch.zeros(2, *how.shape, dtype=dtype), quiet=True).width
+    outputs = find_readout(built.module, torch.zeros(2, *how.shape, dtype=dtype)).width
     saved = checkpoint.class_names if checkpoint else []
     for names in [given] if given else [saved, built.class_names]:
         if len(names) not in (outputs, max(2, outputs)):

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,19 +77,17 @@ def _channels_last(model: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _outputs(model: nn.Module, survey: Survey, layers: Sequence[Layer]) -> list[Tensor]:
-    values: dict[str, Tensor] = {}
+    values: list[Tensor] = []
 
-    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def keep(module: nn.Module, args: Any, output: Any) -> None:
         if (tensor := layer_tensor(output)) is not None:
-            values[name] = tensor.clone()  # a second reader, so a tapped convolution is never folded
+            values.append(tensor.clone())  # a second reader, so a tapped convolution is never folded
 
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(
-                model.get_submodule(layer.name).register_forward_hook(partial(keep, layer.name))
-            )
+            hooks.enter_context(model.get_submodule(layer.module).register_forward_hook(keep))
         logits = survey.run(model, survey.example.clone())
-    return [logits, *values.values()]
+    return [logits, *values]
 
 
 def _close(new: Tensor, old: Tensor) -> bool:

@@ -1,15 +1,19 @@
-"""Where the logits are in whatever a model returns."""
+"""Which of a model's outputs holds its scores, and what they are: logits, probabilities or an embedding."""
 
-import contextlib
-from collections.abc import Callable, Mapping
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from saliency_cli.errors import UsageError, reported_as, warn
+from saliency_cli.errors import UsageError, first_few, nearest, warn
+from saliency_cli.models.calling import Forward, trying_input
+from saliency_cli.models.graph import inputs_of, upstream
 
 _LOGIT_KEYS = ("logits", "logit", "out", "output", "pred", "preds", "predictions", "scores", "probs")
 _FINAL_OPS = {
@@ -21,62 +25,91 @@ _FINAL_OPS = {
     "sigmoid_": "sigmoid",
     "special_expit": "sigmoid",
 }
+# In the names of autograd's nodes.
+_WEIGHTED = re.compile(r"^(Addmm|Mm|Bmm|Baddbmm|Mv|Addmv|Linear|\w*Convolution|Cdist|EuclideanDist)Backward")
+_NORM = re.compile(r"(Layer|Group|Rms|Vector)Norm|^NormBackward|^Rsqrt")
+_POOL = re.compile(r"Pool|^(Mean|Amax|Max|Sum)Backward")
+_VIEW = re.compile(r"View|Reshape|Squeeze|Clone|Alias")
 
 
 @dataclass(frozen=True)
 class Readout:
     width: int
     final_op: str | None = None  # a softmax or sigmoid that the model itself applies to its logits
+    path: str = ""  # keys and positions, joined by dots, where the model returns more than a tensor
+    # Probabilities with no logits to be found beneath them: shares of one, or each on its own.
+    probabilities: Literal["softmax", "sigmoid"] | None = None
+    is_embedding: bool = False
+    others: tuple[str, ...] = ()  # the paths that could have been taken instead
 
-    def logits(self, model: nn.Module, x: Tensor) -> Tensor:
+    def logits(self, forward: Forward, x: Tensor) -> Tensor:
         """(N, width). Probabilities have vanishing gradients, so the logits beneath them are taken."""
         if self.final_op is None:
-            return _scores(model(x), len(x), self.width)[0]
+            scores = self._scores(forward(x), len(x))
+            if self.probabilities is None:
+                return scores
+            scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+            return scores.logit(1e-7) if self.probabilities == "sigmoid" else scores.clamp_min(1e-30).log()
         with _FinalOps(len(x) * self.width) as seen:
-            scores = _scores(model(x), len(x), self.width)[0]
+            scores = self._scores(forward(x), len(x))
         # Comparing values would make a GPU wait, so it is done only when there is a choice.
         _, logits, _ = seen.calls[0] if len(seen.calls) == 1 else seen.giving(scores)[-1]
         return logits.reshape(scores.shape)
 
-
-def trying_input(x: Tensor) -> contextlib.AbstractContextManager[None]:
-    """A model that fails on its first input of a size most likely takes another."""
-    problem = f"The model fails on an input of {'x'.join(map(str, x.shape[1:]))}"
-    return reported_as(problem, "Check the size and the number of channels that it takes.", UsageError)
+    def _scores(self, output: Any, rows: int) -> Tensor:
+        return next(tensor for path, tensor in _named(output) if path == self.path).reshape(rows, self.width)
 
 
-def find_readout(model: nn.Module, x: Tensor, quiet: bool = False) -> Readout:
+def find_readout(forward: Forward, x: Tensor, wanted: str | None = None) -> Readout:
+    """`wanted` is --model-output. Whatever is guessed is said in a warning."""
     with trying_input(x), _FinalOps() as seen:
-        output = model(x.clone().requires_grad_().clone())
-    logits, *others = _scores(output, len(x))
-    width, beneath = logits.shape[1], seen.giving(logits)
-    if not quiet and any(other.shape != logits.shape for other in others):
-        warn(
-            f"The model has several outputs; the first, with {width} values per image, is explained. "
-            "To choose another, return it alone or under the key 'logits'."
-        )
-    sums_to_one = width > 1 and (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-5).all()
-    if not quiet and sums_to_one and not beneath:
-        warn(
-            "The model seems to return probabilities, and no final softmax was found to look beneath. "
-            "Gradients and probabilities will be off: make it return logits."
-        )
-    return Readout(width, beneath[-1][0] if beneath else None)
+        output = forward(x.clone().requires_grad_().clone())
+    candidates = _candidates(output, len(x))
+    path = _asked_for(wanted, output, candidates) if wanted else _likeliest(candidates)
+    scores, others = candidates[path].reshape(len(x), -1), tuple(name for name in candidates if name != path)
+    if beneath := seen.giving(scores):
+        return Readout(scores.shape[1], beneath[-1][0], path, others=others)
+    last_steps = _last_steps(candidates[path])
+    kind: Literal["softmax", "sigmoid"] | None = None
+    if bool(((scores >= 0) & (scores <= 1)).all()):
+        if scores.shape[1] > 1 and bool(((scores.sum(1) - 1).abs() < 1e-5).all()):
+            kind = "softmax"
+        elif last_steps == {"sigmoid"}:
+            kind = "sigmoid"
+    is_embedding = "norm" in last_steps and scores.shape[1] > 1 and kind is None
+    return Readout(scores.shape[1], None, path, kind, is_embedding, others)
 
 
-def _scores(output: Any, rows: int, width: int | None = None) -> list[Tensor]:
-    """The tensors in a model's output that can be class scores, each as (rows, K)."""
-    tensors = _tensors(output)
-    found = [
-        tensor.reshape(rows, -1)
-        for tensor in tensors
+def _named(output: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(output, Tensor):
+        yield path, output
+        return
+    items: Any = ()
+    if isinstance(output, Mapping):
+        items = output.items()
+    elif isinstance(output, list | tuple):
+        items = zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    elif dataclasses.is_dataclass(output) or hasattr(output, "logits"):
+        items = ({"logits": output.logits} if hasattr(output, "logits") else {}) | getattr(
+            output, "__dict__", {}
+        )
+        items = items.items()
+    for key, item in items:
+        yield from _named(item, f"{path}.{key}" if path else str(key))
+
+
+def _candidates(output: Any, rows: int) -> dict[str, Tensor]:
+    """The tensors that can be a row of class scores for each image."""
+    tensors = dict(_named(output))
+    found = {
+        path: tensor
+        for path, tensor in tensors.items()
         if tensor.is_floating_point()
-        and (rows == 1 or tensor.shape[:1] == (rows,))  # squeeze() drops a batch of one
+        and tensor.shape[:1] == (rows,)
         and sum(side > 1 for side in tensor.shape[1:]) <= 1
-        and (width is None or tensor.numel() == rows * width)
-    ]
+    }
     if not found:
-        got = ", ".join(str(tuple(tensor.shape)) for tensor in tensors[:4]) or type(output).__name__
+        got = first_few(str(tuple(tensor.shape)) for tensor in tensors.values()) or type(output).__name__
         raise UsageError(
             f"For {rows} images the model returned {got}, not a row of class scores for each. "
             "Wrap it in a module that returns (images, classes)."
@@ -84,16 +117,73 @@ def _scores(output: Any, rows: int, width: int | None = None) -> list[Tensor]:
     return found
 
 
-def _tensors(output: Any) -> list[Tensor]:
-    if isinstance(output, Tensor):
-        return [output]
-    if isinstance(getattr(output, "logits", None), Tensor):
-        return [output.logits]
-    if isinstance(output, Mapping):
-        output = [output[key] for key in _LOGIT_KEYS if key in output][:1] or list(output.values())
-    if isinstance(output, list | tuple):
-        return [tensor for item in output for tensor in _tensors(item)]
-    return []
+def _listed(candidates: Mapping[str, Tensor]) -> str:
+    return first_few((f"{path!r} ({tensor[0].numel()} values)" for path, tensor in candidates.items()), 8)
+
+
+def _asked_for(wanted: str, output: Any, candidates: Mapping[str, Tensor]) -> str:
+    paths = [path for path, _ in _named(output)]
+    if wanted not in paths and re.fullmatch(r"-?\d+", wanted) and -len(paths) <= int(wanted) < len(paths):
+        wanted = paths[int(wanted)]
+    if wanted not in candidates:
+        choices = "a single tensor: leave it out" if "" in candidates else f"the scores {_listed(candidates)}"
+        raise UsageError(
+            f"--model-output {wanted!r} is no row of scores.{nearest(wanted, candidates)} "
+            f"The model returns {choices}."
+        )
+    return wanted
+
+
+def _likeliest(candidates: Mapping[str, Tensor]) -> str:
+    """One named as logits are; else a head's, and of those the one that is computed from the others."""
+    for key in _LOGIT_KEYS:
+        if named := [path for path in candidates if path.rpartition(".")[2] == key and path.count(".") < 1]:
+            return named[0]
+    ends = {path: _before_views(tensor.grad_fn) for path, tensor in candidates.items()}
+    left, mere_variants = dict(candidates), set()
+    for path, end in ends.items():
+        sources = {other: node for other, node in ends.items() if node is not None and node is not end}
+        used = [other for other, node in sources.items() if node in upstream([end])]
+        between = upstream([end], lambda node, sources=sources: node in sources.values())  # type: ignore[misc]
+        is_head = any(_WEIGHTED.match(node.name()) for node in between if node not in sources.values())
+        is_blend = len(used) > 1 and all(candidates[other].shape == candidates[path].shape for other in used)
+        if used and not (is_head or is_blend):  # such as the softmax, or the largest, of another
+            mere_variants.add(path)
+        for dropped in used if is_head or is_blend else [path] * bool(used):
+            left.pop(dropped, None)
+    heads = {path: tensor for path, tensor in left.items() if _last_steps(tensor) == {"weights"}}
+    choice = next(iter(heads or left or candidates))
+    if len(candidates) - len(mere_variants) > 1:
+        why = "the last that is computed from the others" if len(left) == 1 else "the first that a head gives"
+        warn(
+            f"The model has several outputs: {_listed(candidates)}. {choice!r} is explained, as "
+            f"{why if heads or len(left) == 1 else 'the first'}. --model-output chooses."
+        )
+    return choice
+
+
+def _before_views(node: Node | None) -> Node | None:
+    while node is not None and _VIEW.search(node.name()):
+        [node] = inputs_of(node)
+    return node
+
+
+def _last_steps(tensor: Tensor) -> set[str]:
+    """Going back from an output, what comes first on each path: weights, a norm or a sigmoid."""
+
+    def step(node: Node) -> str | None:
+        name = node.name()
+        if _WEIGHTED.match(name):
+            return "weights"
+        # Some heads end in a batch norm. One that is pooled afterwards belongs to a backbone.
+        if _NORM.search(name) or ("BatchNorm" in name and node in pooled):
+            return "norm"
+        return "sigmoid" if name.startswith("Sigmoid") and node not in pooled else None
+
+    near = list(upstream([tensor.grad_fn], lambda node: bool(_WEIGHTED.match(node.name()))))
+    pools = [node for node in near if _POOL.search(node.name())]
+    pooled = set(upstream(pools, lambda node: bool(_WEIGHTED.match(node.name()))))
+    return set(filter(None, map(step, upstream([tensor.grad_fn], lambda node: step(node) is not None))))
 
 
 class _FinalOps(TorchFunctionMode):

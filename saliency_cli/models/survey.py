@@ -1,20 +1,24 @@
-"""One dry run, forward and backward, that shows what each layer of a model puts out."""
+"""Two dry runs that show what each layer of a model puts out: one for its layout, one for its gradient."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from saliency_cli.errors import SaliencyError, UsageError
+from saliency_cli.models.calling import trying_input
 from saliency_cli.models.copies import device_of
-from saliency_cli.models.layout import Layout, LayoutReader
-from saliency_cli.models.outputs import trying_input
+from saliency_cli.models.coverage import Flow
+from saliency_cli.models.layout import Layout
+from saliency_cli.models.placement import Placement, Placer, Rows, trial_inputs
 
 Run = Callable[[nn.Module, Tensor], Tensor]  # from a model and its inputs to a row of outputs for each
 
@@ -26,12 +30,37 @@ _PLUMBING = re.compile(r"pool|drop|identity|permute|rearrange|flatten|depth|sequ
 
 @dataclass(frozen=True)
 class Layer:
+    """One call of a module. The last has the module's name, and earlier ones are NAME@1, NAME@2..."""
+
     name: str
-    calls: int  # per forward pass; the last is the one to tap
-    shape: tuple[int, ...]  # per image; empty when the output is not a tensor with a row per image
+    calls: int  # of the module, per forward pass
+    shape: tuple[int, ...]  # per image; empty when the output is not a tensor with rows for each image
     layout: Layout | None
     has_gradient: bool  # at the grid's positions, if it has a grid
     incidental: bool = False  # a detail that makes a poor default: pooling, dropout, attention's insides
+    earlier_call: int = 0  # its number, unless it is the last
+    rows: Rows | None = "first"
+    locality: float | None = field(
+        default=None, compare=False
+    )  # this and the next are as `Placement` has them
+    is_mixed: bool = False
+    is_one_picture: bool = False  # all its channels are the same
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition("@")[0] if self.earlier_call else self.name
+
+    def by_image(self, tensor: Tensor) -> Tensor:
+        """The module's output, with a row per image."""
+        if self.rows == "folded":
+            return tensor.unflatten(0, (-1, self.shape[0]))
+        return tensor.transpose(0, 1) if self.rows == "second" else tensor
+
+    def as_output(self, tensor: Tensor) -> Tensor:
+        """The inverse of `by_image`."""
+        if self.rows == "folded":
+            return tensor.flatten(0, 1)
+        return tensor.transpose(0, 1).contiguous() if self.rows == "second" else tensor
 
 
 @dataclass(frozen=True)
@@ -44,28 +73,27 @@ class Survey:
     example: Tensor
     outputs: Tensor  # for the example, on the CPU
     run: Run
+    flow: Flow | None = None
 
 
 def layer_tensor(output: Any) -> Tensor | None:
     """A module's tensor: its output, or the first item of it."""
     first = output[0] if isinstance(output, tuple | list) and output else output
+    if isinstance(first, Tensor) and first.is_quantized:
+        return first.dequantize()
     return first if isinstance(first, Tensor) and first.is_floating_point() else None
 
 
 def with_tensor(output: Any, tensor: Tensor) -> Any:
     """A module's output with its tensor replaced."""
-    if isinstance(output, Tensor):
-        return tensor
-    items = [tensor, *output[1:]]
-    return output._make(items) if hasattr(output, "_make") else type(output)(items)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+    if not isinstance(output, Tensor):
+        items = [with_tensor(output[0], tensor), *output[1:]]
+        return output._make(items) if hasattr(output, "_make") else type(output)(items)
+    if output.is_quantized:
+        return torch.quantize_per_tensor(
+            tensor.detach(), output.q_scale(), output.q_zero_point(), output.dtype
+        )
+    return tensor
 
 
 def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
@@ -77,108 +105,142 @@ def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
 
 def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
     """`model` is a private copy."""
-    inputs = example.clone().requires_grad_()
-    recorder = _LayerRecorder(model, tuple(example.shape[2:]))
-    with recorder.hooks(), trying_input(example):
-        logits = run(model, inputs.clone())
+    placer, placements = Placer(tuple(example.shape[2:])), dict[tuple[str, int], Placement]()
+
+    def measure(name: str, call: int, module: nn.Module, tensor: Tensor | None) -> None:
+        placements[name, call] = Placement(None) if tensor is None else placer.place(module, tensor)
+
+    with trying_input(example):
+        with _visiting(model, measure), torch.no_grad():
+            run(model, trial_inputs(example))
+        inputs, recorder = example.clone().requires_grad_(), _Recorder(model, placements)
+        with _visiting(model, recorder.record) as started:
+            logits = run(model, inputs.clone())
     if not logits.isfinite().all():
         raise SaliencyError("The model's outputs are not finite. Check the weights for NaN.")
-    gradient = recorder.backward(logits, inputs)
-    call_order = [name for name in recorder.started if list(model.get_submodule(name).parameters(False))]
-    input_has_gradient = gradient is not None and bool(gradient.any())
-    if not input_has_gradient and call_order and has_zero_weight(model.get_submodule(call_order[-1])):
+    # Unequal weights, since the plain sum of normalised logits is constant.
+    score = (logits * torch.linspace(1, 2, logits.shape[1]).to(logits)).sum()
+    gradient = recorder.backward(score, inputs)
+    call_order = [name for name in started if list(model.get_submodule(name).parameters(False))]
+    if gradient is None and call_order and has_zero_weight(model.get_submodule(call_order[-1])):
         raise UsageError(
             f"The weights of the model's head ({call_order[-1]}) are all zero, so its output ignores the "
             "image. Load trained weights."
         )
+    layers = recorder.layers()
+    nodes = {layer.name: recorder.nodes[key] for key, layer in layers.items() if key in recorder.nodes}
     return Survey(
-        layers=_without_unrolled_layouts(recorder.layers, model),
-        input_has_gradient=input_has_gradient,
+        layers={layer.name: layer for layer in layers.values()},
+        input_has_gradient=gradient is not None,
         fingerprint=logits.detach()[:, :_FINGERPRINT_LOGITS].flatten()[:_FINGERPRINT_LOGITS].tolist(),
         call_order=call_order,
         readout_tokens=recorder.readout_tokens,
         example=example,
         outputs=logits.detach().cpu(),
         run=run,
+        flow=None if gradient is None else Flow(score, inputs, gradient, nodes),
     )
-
-
-def _without_unrolled_layouts(layers: dict[str, Layer], model: nn.Module) -> dict[str, Layer]:
-    """Hiera shuffles its tokens, and they are back in row order only on its last, smallest grid."""
-    if not any(type(module).__name__ == "Unroll" for module in model.modules()):
-        return layers
-    grids = {name: it.layout.grid for name, it in layers.items() if it.layout and it.layout.kind == "tokens"}
-    shuffled = {name for name, grid in grids.items() if grid != min(grids.values())}
-    return {name: replace(it, layout=None) if name in shuffled else it for name, it in layers.items()}
 
 
 def has_zero_weight(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and not module.weight.any()
 
 
-class _LayerRecorder:
+@contextmanager
+def _visiting(
+    model: nn.Module, visit: Callable[[str, int, nn.Module, Tensor | None], Tensor | None]
+) -> Iterator[dict[str, None]]:
+    """`visit` sees each call's tensor, and may replace it. Yields the modules as they start."""
+    started, calls = dict[str, None](), Counter[str]()
+
+    def finish(name: str, module: nn.Module, args: Any, output: Any) -> Any:
+        calls[name] += 1
+        changed = visit(name, calls[name], module, layer_tensor(output))
+        return None if changed is None else with_tensor(output, changed)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                hooks.enter_context(
+                    module.register_forward_pre_hook(lambda *_, name=name: started.setdefault(name))
+                )
+                if name:
+                    hooks.enter_context(module.register_forward_hook(partial(finish, name)))
+        yield started
+
+
+class _Recorder:
     """Reduces each output and gradient to a few facts at once, so a large model's dry run stays small."""
 
-    def __init__(self, model: nn.Module, input_grid: tuple[int, ...]) -> None:
-        self.layers: dict[str, Layer] = {}
-        self.started: dict[str, None] = {}
+    def __init__(self, model: nn.Module, placements: dict[tuple[str, int], Placement]) -> None:
         self.readout_tokens: tuple[int, ...] = ()
-        self._modules = {
-            name: module
-            for name, module in model.named_modules()
-            if not isinstance(module, torch.jit.ScriptModule)  # it takes no hooks
-        }
+        self.nodes: dict[tuple[str, int], Node] = {}
+        self._placements = placements
+        self._calls: dict[tuple[str, int], Layer] = {}
         self._attentions = tuple(
-            f"{name}." for name, module in self._modules.items() if _ATTENTION.search(type(module).__name__)
+            f"{name}." for name, module in model.named_modules() if _ATTENTION.search(type(module).__name__)
         )
-        self._reader = LayoutReader(input_grid)
         self._roots: list[Tensor] = []
+        self._hooks = ExitStack()
 
-    def hooks(self) -> ExitStack:
-        stack = ExitStack()
-        for name, module in self._modules.items():
-            stack.enter_context(module.register_forward_pre_hook(partial(self._start, name)))
-            if name:
-                stack.enter_context(module.register_forward_hook(partial(self._finish, name)))
-        return stack
-
-    def backward(self, logits: Tensor, inputs: Tensor) -> Tensor | None:
-        if not logits.requires_grad:
+    def record(self, name: str, call: int, module: nn.Module, tensor: Tensor | None) -> Tensor | None:
+        rows, layout, locality, is_mixed = self._placements.get((name, call), Placement(None))
+        axis = int(rows == "second")
+        count = tensor.shape[axis] if tensor is not None and tensor.ndim > axis else 0
+        if (
+            tensor is None
+            or rows is None
+            or not count
+            or (count % _ROWS if rows == "folded" else count != _ROWS)
+        ):
+            self._calls[name, call] = Layer(name, 0, (), None, False, rows=None)
             return None
-        # Unequal weights, since the plain sum of normalised logits is constant.
-        weights = torch.linspace(1, 2, logits.shape[1]).to(logits).expand_as(logits)
-        try:
-            return torch.autograd.grad(logits, [inputs, *self._roots], weights, allow_unused=True)[0]
-        except RuntimeError:  # an operation without a derivative; the layers above it have been seen
-            return None
-
-    def _start(self, name: str, module: nn.Module, args: Any) -> None:
-        self.started[name] = None
-
-    def _finish(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
-        calls = self.layers.pop(name).calls + 1 if name in self.layers else 1
-        tensor = layer_tensor(output)
-        if tensor is None or tensor.shape[:1] != (_ROWS,):
-            self.layers[name] = Layer(name, calls, (), None, False)
-            return None
-        layout = self._reader.read(module, tensor.detach())
+        shape = (*[count // _ROWS] * (rows == "folded"), *tensor.shape[:axis], *tensor.shape[axis + 1 :])
         plumbing = not module._modules and _PLUMBING.search(type(module).__name__) is not None
         incidental = plumbing or isinstance(module, nn.Linear) or name.startswith(self._attentions)
-        self.layers[name] = layer = Layer(name, calls, tuple(tensor.shape[1:]), layout, False, incidental)
+        layer = Layer(
+            name, 0, shape, layout, False, incidental, rows=rows, locality=locality, is_mixed=is_mixed
+        )
+        if layout:
+            grid = layout.to_grid(layer.by_image(tensor.detach()))[0]
+            layer = replace(layer, is_one_picture=grid[0].equal(grid[-1]) and bool((grid == grid[0]).all()))
+        self._calls[name, call] = layer
         if not torch.is_grad_enabled():
             return None
         if not tensor.requires_grad:  # the model detached something below; a graph can start here
             tensor = tensor.detach().requires_grad_()
             self._roots.append(tensor)
         tensor = tensor.clone()  # a view would lose its hook to a later in-place operation
-        tensor.register_hook(partial(self._gradient, layer))
-        return with_tensor(output, tensor)
+        self._hooks.enter_context(tensor.register_hook(partial(self._gradient, (name, call))))
+        assert tensor.grad_fn
+        self.nodes[name, call] = tensor.grad_fn
+        return tensor
 
-    def _gradient(self, layer: Layer, gradient: Tensor | None) -> None:
-        if gradient is None or layer is not self.layers[layer.name]:
+    def backward(self, score: Tensor, inputs: Tensor) -> Tensor | None:
+        """The inputs' gradient, unless there is none or it is all zeros."""
+        # A RuntimeError is an operation without a derivative. The layers above it have been seen by then.
+        with self._hooks, suppress(RuntimeError):
+            gradient = torch.autograd.grad(
+                score, [inputs, *self._roots], allow_unused=True, retain_graph=True
+            )[0]
+            return gradient if gradient is not None and gradient.any() else None
+        return None
+
+    def layers(self) -> dict[tuple[str, int], Layer]:
+        counts = Counter(name for name, _ in self._calls)
+        return {
+            (name, call): replace(layer, calls=counts[name])
+            if call == counts[name]
+            else replace(layer, calls=counts[name], name=f"{name}@{call}", earlier_call=call)
+            for (name, call), layer in self._calls.items()
+        }
+
+    def _gradient(self, key: tuple[str, int], gradient: Tensor | None) -> None:
+        if gradient is None:
             return
-        layout = layer.layout
+        layer = self._calls[key]
+        layout, gradient = layer.layout, layer.by_image(gradient)
         if layout and layout.kind == "tokens" and not self.readout_tokens:  # the last layer comes first
             self.readout_tokens = tuple(gradient.any(2).any(0).nonzero().flatten().tolist())
         at_positions = layout.to_grid(gradient) if layout else gradient
-        self.layers[layer.name] = replace(layer, has_gradient=bool(at_positions.any()))
+        self._calls[key] = replace(layer, has_gradient=bool(at_positions.any()))

@@ -42,7 +42,8 @@ def _model(metavar: str, help: str) -> About:
 class Settings(BaseModel):
     """What to run. Field names are the config file's keys and, with hyphens, the flags."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True,
+                              protected_namespaces=())
 
     inputs: Annotated[v.Locations, About(
         "Inputs", "INPUT", "Image files and folders. Default: the bundled sample images.")] = ()
@@ -60,6 +61,8 @@ class Settings(BaseModel):
         "NAMES", "Class names: a comma list, or a text, JSON or CSV file.")] = ()
     head: Annotated[Literal["auto", "softmax", "sigmoid"], v.ANY_CASE, _model(
         "KIND", "auto, softmax or sigmoid (one logit, or multi-label).")] = "auto"
+    model_output: Annotated[v.Text | None, _model(
+        "KEY", "Which of the model's outputs to explain: a key or a position.")] = None
     layer: Annotated[v.Words, Field(min_length=1), _model(
         "NAMES", "Module names. CAMs of several layers are fused.")] = ("auto",)
     input_size: Annotated[v.Size, _model("N|HxW", "Size of the model's input.")] = None

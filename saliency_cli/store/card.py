@@ -24,6 +24,9 @@ class CardLayer(Stored):
     name: str
     grid: list[int] | None
     channels: int | None
+    is_branch: bool = False  # one of several in parallel, whose maps are added
+    is_turned: bool = False  # mirrored or transposed in the model, and put upright in the maps
+    locality: float | None = Field(default=None, repr=False)
 
 
 class Auto(Stored):
@@ -45,6 +48,8 @@ class ModelCard(Stored):
     notes: list[str]
     libraries: dict[str, str]
     classes: list[str]
+    output: str | None = None  # which of several is explained
+    coverage: float | None = Field(default=None, repr=False)  # the share of it that flows through the layers
     auto: Auto | None = Field(default=None, repr=False)  # the repr identifies an interrupted `stats`
 
     def __getitem__(self, key: str) -> Any:

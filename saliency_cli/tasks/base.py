@@ -1,12 +1,12 @@
 """All that the engine and the methods know of a task. It can be imported without torch."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from saliency_cli.targets import Target
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
 
 class Query(NamedTuple):
@@ -63,12 +63,24 @@ class Task(Protocol):
         """How outputs become probabilities, for the model's card."""
 
     @property
+    def output(self) -> str | None:
+        """Which of the model's outputs is read, if there was a choice."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What had to be assumed."""
+
+    @property
+    def objection(self) -> str | None:
+        """Why the model seems not to do this task after all."""
+
+    @property
     def outputs(self) -> int: ...
 
     @property
     def classes(self) -> int: ...
 
-    def run(self, model: "nn.Module", inputs: "Tensor") -> "Tensor":
+    def run(self, forward: Callable[["Tensor"], Any], inputs: "Tensor") -> "Tensor":
         """The model's outputs, as one tensor with a row per input."""
 
     def interpret(

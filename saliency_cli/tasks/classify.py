@@ -1,14 +1,15 @@
 """Classification: a logit for each class, or one logit for two."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Literal, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from saliency_cli.errors import UsageError
+from saliency_cli.errors import UsageError, warn
+from saliency_cli.models.calling import Forward
 from saliency_cli.models.outputs import Readout, find_readout
 from saliency_cli.targets import Class, Contrast, Rank, Target, Truth
 from saliency_cli.tasks.base import Answer, Prediction, Query, Subject
@@ -20,18 +21,46 @@ _TOP_LISTED = 5
 class Classify:
     readout: Readout
     head: Literal["softmax", "sigmoid"]
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
-    def of(cls, model: nn.Module, example: Tensor, head: str) -> Self:
-        readout = find_readout(model, example)
+    def of(cls, forward: Forward, example: Tensor, head: str, output: str | None = None) -> Self:
+        readout = find_readout(forward, example, output)
         if readout.width == 1 and head == "softmax":
             raise UsageError(
                 "The model has one output, and a softmax over it is always 1. Use `--head sigmoid`."
             )
-        sigmoid = head == "sigmoid" or (
-            head == "auto" and (readout.width == 1 or readout.final_op == "sigmoid")
+        if head != "auto":  # the user knows that these are class scores, and of what kind
+            known = readout.probabilities if readout.probabilities == head else None
+            readout = replace(readout, probabilities=known, is_embedding=False)
+        if readout.probabilities:
+            warn(
+                f"The model returns probabilities, and no final {readout.probabilities} was found to look "
+                "beneath. They are taken as they are, and their logits are worked out from them."
+                + " If they are logits, give `--head softmax`."
+                * (readout.probabilities == "sigmoid")
+            )
+        ending = readout.probabilities or readout.final_op
+        sigmoid = head == "sigmoid" or (head == "auto" and (readout.width == 1 or ending == "sigmoid"))
+        guess = (
+            "Assumed that the one output is the logit of class 1 (`--head sigmoid`), and no quantity."
+            if readout.width == 1
+            else "Assumed a softmax. If an image can have several classes, give `--head sigmoid`."
         )
-        return cls(readout, "sigmoid" if sigmoid else "softmax")
+        return cls(readout, "sigmoid" if sigmoid else "softmax", () if ending or head != "auto" else (guess,))
+
+    @property
+    def output(self) -> str | None:
+        return self.readout.path if self.readout.others else None
+
+    @property
+    def objection(self) -> str | None:
+        if not self.readout.is_embedding:
+            return None
+        return (
+            f"The model's {self.outputs} outputs come from a normalisation and no head, so they seem to be "
+            "an embedding. Add the trained head; if they are class scores after all, give `--head softmax`."
+        )
 
     @property
     def outputs(self) -> int:
@@ -41,8 +70,8 @@ class Classify:
     def classes(self) -> int:
         return max(2, self.outputs)
 
-    def run(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        return self.readout.logits(model, inputs)
+    def run(self, forward: Forward, inputs: Tensor) -> Tensor:
+        return self.readout.logits(forward, inputs)
 
     def class_logits(self, outputs: Tensor) -> Tensor:
         """One logit is evidence for class 1, and its negative is evidence for class 0."""

@@ -42,7 +42,9 @@ def _without(probe: Probe, output: Tensor, removed: Tensor) -> Tensor:
 def _by_full_passes(probe: Probe, row: int, removed: Tensor) -> Tensor:
     def scores(part: Tensor) -> Tensor:
         copies = torch.stack([probe.inputs[row]] * len(part))
-        return probe.scores(probe.evaluate_edited(copies, lambda output: _without(probe, output, part)), row)
+        return probe.scores(
+            probe.evaluate_edited(copies, row, lambda output: _without(probe, output, part)), row
+        )
 
     return torch.cat([scores(part) for part in removed.split(probe.chunk)], dim=1)
 
@@ -57,7 +59,7 @@ def _by_replay(probe: Probe, row: int, removed: Tensor) -> Tensor | None:
         return recording.start(output * (_channel_numbers(probe, output) % 2))
 
     with recording:
-        result = probe.evaluate_edited(probe.inputs[row : row + 1].clone(), halve)
+        result = probe.evaluate_edited(probe.inputs[row : row + 1].clone(), row, halve)
     if not recording.reaches(result):
         return None
     rows = max(probe.chunk, probe.chunk * _HELD_BY_A_PASS * probe.inputs[row].numel() // recording.elements)

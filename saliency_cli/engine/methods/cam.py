@@ -77,7 +77,7 @@ def scorecam(probe: Probe) -> Tensor:
             masks = resized(part, image.shape[1:], align_corners=True)
             masks = masks - spread(masks.flatten(1).amin(1), masks)
             masks = masks / spread(masks.flatten(1).amax(1) + 1e-8, masks)
-            found.append(probe.scores(probe.evaluate(image * masks[:, None]), row))
+            found.append(probe.scores(probe.evaluate(image * masks[:, None], row), row))
         return per_channel(torch.cat(found, dim=1), varies)
 
     return weighted(once_for_all_targets(probe, scores).softmax(1), probe.activations)

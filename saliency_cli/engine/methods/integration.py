@@ -36,7 +36,7 @@ class _Path:
     def __init__(self, probe: Probe, row: int, start: Tensor) -> None:
         self.probe, self._row, self._start = probe, row, start
         self.direction = (probe.inputs[row] - start)[None]
-        outputs = torch.cat([probe.evaluate(start[None]), probe.outputs[row : row + 1]])
+        outputs = torch.cat([probe.evaluate(start[None], row), probe.outputs[row : row + 1]])
         self.ends = probe.objective.of(row).score(outputs)
 
     def at(self, shares: Tensor) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,7 @@ def occlusion(probe: Probe, patch: int, stride: int) -> Tensor:
         total, covered = image.new_zeros(len(whole), *size), image.new_zeros(size)
         for numbers in torch.arange(math.prod(map(len, axes)), device=device).split(probe.chunk):
             hidden = windows(numbers)
-            fall = whole - probe.scores(probe.evaluate(image * (1 - hidden[:, None])), row)
+            fall = whole - probe.scores(probe.evaluate(image * (1 - hidden[:, None]), row), row)
             total += torch.tensordot(fall, hidden, 1)
             covered += hidden.sum(0)
         return total / covered.clamp_min(1)
@@ -52,7 +52,7 @@ def rise(probe: Probe, masks: int, grid: int, keep: float) -> Tensor:
         total = covered = image.new_zeros(())
         for done in range(0, masks, probe.chunk):
             shown = _rise_masks(stream, min(probe.chunk, masks - done), image, grid, keep)
-            confidences = probe.confidences(probe.evaluate(image * shown[:, None]), row)
+            confidences = probe.confidences(probe.evaluate(image * shown[:, None], row), row)
             total = total + torch.tensordot(confidences, shown, 1)
             covered = covered + shown.sum(0)
         # The paper divides by the expected coverage, which leaves the masks' own noise in the map.

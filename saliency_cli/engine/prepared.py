@@ -1,0 +1,177 @@
+"""A model with all that has been measured of it, from which jobs and replicas are made."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from saliency_cli import catalog
+from saliency_cli.engine import agreement, auto, devices, taps
+from saliency_cli.engine.blocks import block_inputs
+from saliency_cli.engine.collectors import COLLECTORS
+from saliency_cli.engine.job import Job, Normalisation
+from saliency_cli.engine.metrics import randomise_upper_layers
+from saliency_cli.engine.precision import plain_autograd
+from saliency_cli.engine.replica import Replica
+from saliency_cli.engine.replicas import gpu_device
+from saliency_cli.engine.request import Request
+from saliency_cli.engine.suitability import require_suitable
+from saliency_cli.engine.views import plan_views
+from saliency_cli.errors import SaliencyError, UsageError, gist, warn
+from saliency_cli.models import winograd
+from saliency_cli.models.calling import find_calling
+from saliency_cli.models.choice import Selection
+from saliency_cli.models.copies import copy_to, device_of, weight_sharing_copy
+from saliency_cli.models.layers import choose_layers
+from saliency_cli.models.optimise import optimise
+from saliency_cli.models.survey import Layer, Survey, example_input, survey
+from saliency_cli.settings import Settings
+from saliency_cli.store.card import CardLayer
+from saliency_cli.tasks.choose import choose_task
+
+Shape = tuple[int, ...]
+
+
+class PreparedModel:
+    """`further` has rows of the model's other inputs. A folder's `kept_layers` stand for "auto"."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        shape: Shape,
+        settings: Settings,
+        normalisation: Normalisation | None,
+        gpus: Sequence[int],
+        further: Mapping[int | str, np.ndarray],
+        kept_layers: Sequence[CardLayer],
+    ) -> None:
+        self._model, self._shape, self._settings = model, shape, settings
+        self._normalisation, self._gpus = normalisation, gpus
+        self._surveys: dict[Shape, Survey] = {}
+        self.job = lru_cache(32)(self._make_job)
+        self._find_calling({key: torch.from_numpy(values[:1].copy()) for key, values in further.items()})
+        with self._dry_run() as dry:
+            example = example_input(dry, shape)
+            self.task = choose_task(self.calling.bind(dry), example, settings)
+            found = survey(dry, example, self._run)
+            self.selection = self._select(found, dry, kept_layers)
+        self.survey = self._surveys[shape] = replace(found, flow=None)
+        self.layers = self.selection.layers
+
+    @cached_property
+    def choice(self) -> catalog.Choice:
+        """What `-m auto` stands for."""
+        with self._dry_run() as dry:
+            return auto.choose(dry, self.survey)
+
+    def replica(self, randomising_seed: int | None) -> Replica:
+        def tapped(model: nn.Module) -> nn.Module:
+            taps.install(copy := weight_sharing_copy(model), [*self.layers, *self._blocks_at(self._shape)])
+            return copy
+
+        randomised = None
+        if randomising_seed is not None:
+            randomised = tapped(randomise_upper_layers(self._model, self.survey.call_order, randomising_seed))
+        with self._dry_run() as model:
+            if self._settings.optimize:
+                with_winograd = not self._gpus and self._settings.precision == "fp32" and winograd.pays_here()
+                model = optimise(model, self.survey, self.layers, with_winograd)
+            return Replica(tapped(model), randomised, self.survey.example.dtype)
+
+    def require_agreement(self, replica: nn.Module, device: torch.device, job: Job) -> None:
+        agreement.require_agreement(self._model, self.survey, replica, device, job)
+
+    @contextmanager
+    def _dry_run(self) -> Iterator[nn.Module]:
+        """A copy of the model, so that nothing that it keeps in its forward reaches the replicas."""
+        with plain_autograd(), devices.in_use(device_of(self._model)):
+            yield weight_sharing_copy(self._model)
+
+    def _run(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        return self.task.run(self.calling.bind(model), inputs)
+
+    def _find_calling(self, further: Mapping[int | str, Tensor]) -> None:
+        """A model that fails on the CPU may be written for CUDA alone, and is then surveyed on a GPU."""
+        try:
+            with self._dry_run() as dry:
+                self.calling = find_calling(dry, example_input(dry, self._shape), further)
+        except UsageError as error:
+            if not devices.is_about_devices(error.__cause__) or device_of(self._model).type != "cpu":
+                raise
+            if not self._gpus:
+                raise UsageError(
+                    f"The model runs only on a GPU ({gist(error.__cause__ or error)}). "
+                    "Give one with --gpus, or make its forward use the input's device."
+                ) from error
+            self._model = copy_to(self._model, gpu_device(self._gpus[0]))
+            with self._dry_run() as dry:
+                self.calling = find_calling(dry, example_input(dry, self._shape), further)
+
+    def _select(self, found: Survey, model: nn.Module, kept: Sequence[CardLayer]) -> Selection:
+        selection = choose_layers(found, model, self._settings.layer)
+        names, chosen = [layer.name for layer in kept], [layer.name for layer in selection.layers]
+        if names and names != chosen and all(name in found.layers for name in names):
+            warn(
+                f"Keeping to this folder's layer, {', '.join(names)}. A new folder would get "
+                f"{', '.join(chosen) or 'none'}, which measures better. For that, choose another -o."
+            )
+            selection = Selection(tuple(found.layers[name] for name in names), kept[0].is_branch)
+        for layer in selection.layers:
+            if layer.is_one_picture and found.outputs.shape[1] > 1:
+                warn(f"The layer {layer.name!r} holds a single picture, so it cannot tell the classes apart.")
+            if layer.is_mixed:
+                warn(
+                    f"Each cell of {layer.name!r} depends on the whole input alike, so its place says little."
+                )
+        return selection
+
+    def _survey_at(self, shape: Shape) -> Survey:
+        if shape not in self._surveys:
+            with self._dry_run() as dry:
+                self._surveys[shape] = replace(survey(dry, example_input(dry, shape), self._run), flow=None)
+        return self._surveys[shape]
+
+    def _layers_at(self, shape: Shape) -> tuple[Layer, ...]:
+        """The same calls for every size of input, though their grids differ."""
+        return choose_layers(
+            self._survey_at(shape), self._model, [layer.name for layer in self.layers]
+        ).layers
+
+    def _blocks_at(self, shape: Shape) -> tuple[Layer, ...]:
+        return block_inputs(self._model, self._survey_at(shape))
+
+    def _accepts(self, shape: Shape) -> bool:
+        try:
+            return all(layer.layout for layer in self._layers_at(shape))
+        except SaliencyError:  # a ViT, say, takes one size only
+            return False
+
+    def _make_job(self, request: Request, shape: Shape) -> Job:
+        """Raises UsageError if the model does not suit the request."""
+        found, needs = self._survey_at(shape), catalog.needs_of(request.methods)
+        layers = self.layers if shape == self._shape else self._layers_at(shape)
+        with self._dry_run() as dry:
+            for method in request.methods:
+                require_suitable(method, dry, found, layers, self.calling.obstacle)
+        for name in request.collectors:
+            COLLECTORS[name].check(layers)
+            needs |= COLLECTORS[name].needs
+        count = max(map(request.views_of, request.methods), default=1)
+        views = plan_views(count, shape, self._accepts, layers[-1]) if count > 1 else ()
+        return Job(
+            request,
+            self.task,
+            needs,
+            layers,
+            views=tuple((view, self._layers_at(view.shape), self._blocks_at(view.shape)) for view in views),
+            readout_tokens=found.readout_tokens,
+            normalisation=self._normalisation,
+            precision=self._settings.precision,
+            blocks=self._blocks_at(shape),
+            calling=self.calling,
+            layers_are_branches=self.selection.are_branches,
+        )

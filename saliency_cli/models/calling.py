@@ -1,0 +1,200 @@
+"""Calling a model as its author left it, though it was written for training and not for being explained."""
+
+import contextlib
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from enum import Flag, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+
+from saliency_cli.errors import UsageError, reported_as
+from saliency_cli.host import shared_by_threads
+from saliency_cli.models.copies import weight_sharing_copy
+from saliency_cli.models.graph import upstream
+
+Forward = Callable[[Tensor], Any]
+Further = Mapping[
+    int | str, Tensor
+]  # a model's other inputs, by position or keyword; a row per image, or one
+
+
+class Habit(Flag):
+    """What a forward does that would keep gradients from us. Undoing one changes no value."""
+
+    NONE = 0
+    HOOKS = auto()  # on tensors, which fails where they have no gradient
+    CHECKPOINTS = auto()  # they run layers again in the backward pass, or hide them from it
+    NO_GRAD = auto()
+    DETACH = auto()
+
+
+@dataclass(frozen=True)
+class Calling:
+    habits: Habit = Habit.NONE
+    example: Further = field(default_factory=dict)  # one row of the further inputs, for dry runs
+    takes_gradient: bool = True  # false if an input that requires one makes it fail
+    obstacle: str = ""  # why no gradient reaches the input, if that is known
+
+    def bind(self, model: nn.Module, further: Further | None = None) -> Forward:
+        def forward(x: Tensor) -> Any:
+            given = self.example if further is None else further
+            rows = {
+                key: value.to(x.device).expand(len(x), *value.shape[1:]).clone()
+                for key, value in given.items()
+            }
+            positional = [value for key, value in rows.items() if isinstance(key, int)]
+            keywords = {key: value for key, value in rows.items() if isinstance(key, str)}
+            with _Undoing(self.habits) if self.habits else contextlib.nullcontext():
+                return model(x if self.takes_gradient else x.detach(), *positional, **keywords)
+
+        return forward
+
+    @property
+    def notes(self) -> list[str]:
+        names = [
+            name
+            for habit, name in ((Habit.NO_GRAD, "no_grad"), (Habit.DETACH, "detach"))
+            if habit in self.habits
+        ]
+        return [f"Gradients are taken through the model's {' and '.join(names)}."] if names else []
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def trying_input(x: Tensor) -> contextlib.AbstractContextManager[None]:
+    """A model that fails on its first input of a size most likely takes another."""
+    problem = f"The model fails on an input of {'x'.join(map(str, x.shape[1:]))}"
+    return reported_as(problem, "Check the size and the number of channels that it takes.", UsageError)
+
+
+def find_calling(model: nn.Module, example: Tensor, further: Further) -> Calling:
+    """Undo as little as lets a gradient reach the input. For most models one pass shows: nothing."""
+    _require_all_arguments(model, further)
+    plain, seen = Calling(example=further), _Undoing(Habit.HOOKS | Habit.CHECKPOINTS)
+
+    def reaches_input(calling: Calling) -> bool:
+        x = example.clone().requires_grad_().clone()
+        start, output = x.grad_fn, calling.bind(weight_sharing_copy(model))(x)
+        output = (
+            output if isinstance(output, Tensor | list | tuple | dict) else getattr(output, "__dict__", ())
+        )
+        return any(node is start for node in upstream(tensor.grad_fn for tensor in tensors_in(output)))
+
+    try:
+        with seen:
+            reached = reaches_input(plain)
+    except Exception:  # numpy, say, refuses a tensor that requires a gradient
+        calling = replace(
+            plain, habits=seen.undone, takes_gradient=False, obstacle="it leaves torch on the way"
+        )
+        with trying_input(example):
+            reaches_input(calling)
+        return calling
+    calling = replace(plain, habits=seen.habits & seen.undone)
+    # A detach is often meant, as in a straight-through estimator. It is undone only as a last resort.
+    for habit in (Habit.NO_GRAD, Habit.DETACH):
+        if habit in seen.habits and (habit is Habit.NO_GRAD or not reached):
+            try:
+                reached = reaches_input(undoing := replace(calling, habits=calling.habits | habit))
+                calling = undoing
+            except Exception:
+                calling = replace(calling, obstacle=f"its {habit.name.lower()} cannot be undone")  # type: ignore[union-attr]
+    return calling
+
+
+def _require_all_arguments(model: nn.Module, further: Further) -> None:
+    try:
+        signature = inspect.signature(model.forward)
+    except (TypeError, ValueError):  # compiled code may show none
+        return
+    try:
+        keywords = {key: None for key in further if isinstance(key, str)}
+        signature.bind(*[None] * (1 + len(further) - len(keywords)), **keywords)
+    except TypeError as error:
+        raise UsageError(
+            f"The model's forward takes ({', '.join(signature.parameters)}): {error}. Wrap the model in a "
+            "module that takes the images alone, or give Explainer a tuple such as (images, table)."
+        ) from None
+
+
+_undoing: ContextVar["_Undoing | None"] = ContextVar("undoing", default=None)
+
+
+class _Undoing(TorchFunctionMode):
+    """Undoes some habits during one forward pass, and notes all that it sees."""
+
+    def __init__(self, undone: Habit) -> None:
+        super().__init__()
+        self.undone, self.habits = undone, Habit.NONE
+        self._callers_mode, self._in_no_grad = torch.is_grad_enabled(), False
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> Any:
+        if Habit.CHECKPOINTS in self.undone:
+            self._stack.enter_context(_checkpoints_skipped())
+            self._stack.callback(_undoing.reset, _undoing.set(self))
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._stack.close()
+
+    def _undoes(self, habit: Habit) -> bool:
+        self.habits |= habit
+        return habit in self.undone
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch._C._set_grad_enabled:
+            self._in_no_grad = not args[0]
+            return func(args[0] or (self._callers_mode and Habit.NO_GRAD in self.undone))
+        live = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
+        if func in (Tensor.register_hook, Tensor.retain_grad) and self._undoes(Habit.HOOKS) and not live:
+            return torch.utils.hooks.RemovableHandle(OrderedDict())
+        is_detach = func in (Tensor.detach, torch.detach) or func == Tensor.data.__get__  # type: ignore[attr-defined]
+        if is_detach and live and self._undoes(Habit.DETACH):
+            return args[0]
+        in_inference = torch.is_inference_mode_enabled()
+        if live and (self._in_no_grad or in_inference):
+            self.habits |= Habit.NO_GRAD
+        if in_inference and Habit.NO_GRAD in self.undone:
+            with torch.inference_mode(False), torch.set_grad_enabled(self._callers_mode):
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+@shared_by_threads
+def _checkpoints_skipped() -> Iterator[None]:
+    """torch has no switch for this. Other threads, which may be training, still get their checkpoints."""
+
+    def unless_undone(original: Callable, skip: Callable) -> Callable:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            undoing = _undoing.get()
+            return (skip if undoing and undoing._undoes(Habit.CHECKPOINTS) else original)(*args, **kwargs)
+
+        return call
+
+    # Without reentry, the function is called between two steps of a generator, whose name varies.
+    generators = {name: it for name, it in vars(checkpoint).items() if "without_reentrant_generator" in name}
+    reentrant: Any = checkpoint.CheckpointFunction
+    for name, generator in generators.items():
+        setattr(checkpoint, name, unless_undone(generator, lambda *_, **__: iter([None])))
+    reentrant.apply = staticmethod(unless_undone(reentrant.apply, lambda function, _, *args: function(*args)))
+    try:
+        yield
+    finally:
+        del reentrant.apply
+        vars(checkpoint).update(generators)

@@ -1,0 +1,23 @@
+"""Reading autograd's graph, which shows what is computed from what in any model, however it is written."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch.autograd.graph import Node
+
+
+def inputs_of(node: Node) -> list[Node]:
+    return [earlier for earlier, _ in node.next_functions if earlier is not None]
+
+
+def upstream(
+    starts: Iterable[Node | None], stop: Callable[[Node], bool] = lambda node: False
+) -> Iterator[Node]:
+    """These nodes and all that they are computed from, up to and with those that `stop` accepts."""
+    seen = {node for node in starts if node is not None}
+    waiting = list(seen)
+    while waiting:
+        yield (node := waiting.pop())
+        for earlier in () if stop(node) else inputs_of(node):
+            if earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
