@@ -312,15 +312,15 @@ def test_a_command_reports_a_models_exception_in_a_line():
         explain(engine_for(model, cpu_replicas=1), ["gradcam"])
 
 
-class Detach(nn.Module):
+class ThroughNumpy(nn.Module):
     def forward(self, x):
-        return x.detach()
+        return torch.from_numpy(x.numpy())
 
 
 def test_unsuitable_methods_are_refused_before_any_image(caplog):
     smooth = conv_net()
     smooth.low_relu = smooth.high_relu = nn.GELU()
-    cut_off = nn.Sequential(OrderedDict(detach=Detach(), **dict(conv_net().named_children())))
+    cut_off = nn.Sequential(OrderedDict(detach=ThroughNumpy(), **dict(conv_net().named_children())))
     for model, settings, reason in [
         (smooth, {"method": "guidedbackprop"}, "it has no ReLU"),
         (smooth, {"method": "rollout"}, "it has no attention"),

@@ -16,7 +16,6 @@ from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.layers import choose_layers, require_spatial
 from saliency_cli.models.layout import Layout
-from saliency_cli.models.outputs import Readout
 from saliency_cli.tasks.classify import Classify
 
 SHAPE = (3, 16, 16)
@@ -103,7 +102,7 @@ Pair = collections.namedtuple("Pair", "aux logits")
 def test_logits_are_found_in_any_output(after, kind, final_op, rows):
     model, x = private_copy(Then(small(), after)), torch.randn(rows, *SHAPE)
     task = Classify.of(model, torch.randn(2, *SHAPE), "auto")
-    assert task == Classify(Readout(5, final_op), kind)
+    assert (task.head, task.outputs, task.readout.final_op) == (kind, 5, final_op)
     assert torch.equal(task.run(model, x), model.inner(x))
 
 
@@ -127,7 +126,7 @@ def test_one_logit_stands_for_two_classes():
     ("after", "words"),
     [
         (lambda z: z.exp() / z.exp().sum(1, True), "probabilities"),
-        (lambda z: (z[:, :2], z), "several outputs"),
+        (lambda z: (z, z.detach() + 1), "several outputs"),
     ],
 )
 def test_doubtful_outputs_are_warned_of(after, words, caplog):
@@ -262,7 +261,7 @@ def test_a_model_without_a_grid_has_no_cam():
         require_spatial(choose_layers(found, model, ["auto"]).layers, found)
 
 
-def test_layers_above_a_detached_input_keep_their_gradient():
-    found = surveyed(nn.Sequential(Then(nn.Identity(), torch.detach), small()), SHAPE)
+def test_layers_above_a_step_without_gradient_keep_their_gradient():
+    found = surveyed(nn.Sequential(Then(nn.Identity(), lambda x: (x > 0).float()), small()), SHAPE)
     assert not found.input_has_gradient
     assert found.layers["1.2"].has_gradient

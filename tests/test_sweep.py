@@ -8,6 +8,8 @@ import torchvision
 
 from engine_models import surveyed
 from saliency_cli import Settings
+from saliency_cli.batch.progress import collected_warnings
+from saliency_cli.engine.engine import Engine
 from saliency_cli.errors import UsageError
 from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
@@ -29,13 +31,12 @@ TIMM = """
     tnt_s_patch16_224 twins_pcpvt_small visformer_tiny vit_tiny_patch16_224 vit_small_patch14_reg4_dinov2
     vit_base_patch32_siglip_256 volo_d1_224 ese_vovnet19b_dw xcit_nano_12_p16_224 xception41
 """.split()  # noqa: SIM905
+BRANCHED = {"timm:crossvit_tiny_240"}
 SMALLER = {"timm:vit_small_patch14_reg4_dinov2": 112, "vit_h_14": 112}
-# Untrained, these spread a local change evenly over their grid, so it is compared with the known one.
+# Untrained, these lose a change to rounding before their last grid, so that is compared with the known one.
 NOT_LOCAL = {
     "timm:convmixer_768_32": Layout("channels_first", (32, 32), 768),
-    "timm:levit_128s": Layout("tokens", (4, 4), 384),
     "timm:repvgg_a0": Layout("channels_first", (7, 7), 1280),
-    "timm:tiny_vit_5m_224": Layout("channels_first", (7, 7), 320),
 }
 
 
@@ -44,12 +45,14 @@ def check(model, size=None):
     loaded = load_model(Settings(model=model, weights="random", input_size=size))
     module, shape = private_copy(loaded.module), loaded.preprocessing.shape
     del loaded
-    found = surveyed(module, shape)
-    (layer,) = choose_layers(found, module, ["auto"]).layers
+    with collected_warnings() as alarms:
+        prepared = Engine(module, shape, Settings(gpus="none"), None).model
+    assert not alarms and not prepared.task.objection and (len(prepared.layers) > 1) == (model in BRANCHED)
+    found, layer = prepared.survey, prepared.layers[-1]
     require_spatial([layer], found)
     assert not layer.incidental
     if model in NOT_LOCAL:
-        assert layer.layout == NOT_LOCAL[model]
+        assert layer.layout == NOT_LOCAL[model] and layer.locality is None
         return layer
 
     def quarters(tensor):

@@ -1,14 +1,17 @@
 """From the settings to an engine, and the card that identifies its model in run.json."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 
 from saliency_cli.engine.devices import resolve_gpus, visible_gpus
 from saliency_cli.engine.engine import Engine
+from saliency_cli.engine.prepared import PreparedModel
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import blaming_the_model, warn
 from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.load import LoadedModel, load_model
+from saliency_cli.models.survey import Layer
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import Auto, CardLayer, ModelCard
 from saliency_cli.store.runfile import RunFile
@@ -35,14 +38,40 @@ def engine_for(
     settings: Settings,
     request: Request,
     on_passes: Callable[[int], None] = lambda _: None,
+    kept_layers: Sequence[CardLayer] = (),
 ) -> Engine:
     """Refuses a request that does not suit the model, before any image is read."""
     how = loaded.preprocessing
     with blaming_the_model():
         model = private_copy(loaded.module, share_weights=True)
-        engine = Engine(model, how.shape, settings.replace(head=loaded.head), (how.mean, how.std), on_passes)
+        engine = Engine(
+            model,
+            how.shape,
+            settings.replace(head=loaded.head),
+            (how.mean, how.std),
+            on_passes,
+            kept_layers=kept_layers,
+        )
         engine.check(request)
     return engine
+
+
+def kept_layers(settings: Settings, loaded: LoadedModel, recorded: RunFile | None) -> list[CardLayer]:
+    """`--layer auto` means what it meant when the folder was begun."""
+    if recorded is None or settings.overwrite or recorded.card.weights.digest != loaded.weights.digest:
+        return []
+    return recorded.card.layers if list(settings.layer) == recorded.settings.get("layer") == ["auto"] else []
+
+
+def _notes(model: PreparedModel, loaded: LoadedModel) -> list[str]:
+    notes = list(model.calling.notes)
+    if model.selection.are_branches:
+        notes.append("The layers are parallel branches, and their maps are added.")
+    if model.task.output:
+        notes.append(f"The output {model.task.output!r} is explained; --model-output chooses another.")
+    is_own = loaded.import_paths or os.path.isabs(loaded.weights.source)  # a published model's head is known
+    is_known = not is_own and model.task.outputs > 1
+    return [*notes, *(() if is_known else model.task.notes), *filter(None, [model.task.objection])]
 
 
 def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
@@ -54,22 +83,34 @@ def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
         preprocessing_text=str(loaded.preprocessing),
         head=task.head,
         outputs=task.outputs,
-        layers=[
-            CardLayer(name=layer.name, grid=list(layer.layout.grid), channels=layer.layout.channels)
-            if layer.layout
-            else CardLayer(name=layer.name, grid=None, channels=None)
-            for layer in engine.model.layers
-        ],
+        layers=[_card_layer(layer, engine.model.selection.are_branches) for layer in engine.model.layers],
         fingerprint=engine.model.survey.fingerprint,
         auto=Auto(**engine.model.choice._asdict()),
-        notes=loaded.notes,
+        notes=[*loaded.notes, *_notes(engine.model, loaded)],
+        output=task.output,
+        coverage=engine.model.selection.share,
         libraries=loaded.libraries,
         classes=names if len(names) == task.classes else [f"class {index}" for index in range(task.classes)],
     )
 
 
+def _card_layer(layer: Layer, is_branch: bool) -> CardLayer:
+    if not (layout := layer.layout):
+        return CardLayer(name=layer.name, grid=None, channels=None)
+    return CardLayer(
+        name=layer.name,
+        grid=list(layout.grid),
+        channels=layout.channels,
+        is_branch=is_branch,
+        is_turned=bool(layout.order or layout.mirrored),
+        locality=layer.locality,
+    )
+
+
 class Inspection(ModelCard):
     usable_layers: dict[str, str]  # those that --layer could name instead, with their layouts
+    localities: dict[str, float | None]  # of those
+    rejected_layers: dict[str, float]  # their shapes could be grids, but this locality says that they are not
     gpus: list[str]
 
 
@@ -78,8 +119,16 @@ def inspect_model(settings: Settings) -> Inspection:
     methods = () if settings.layer == ("auto",) else ("gradcam",)  # a named layer must suit a CAM
     engine = engine_for(loaded, settings, Request(methods))
     usable = {
-        layer.name: layer.layout.describe() for layer in usable_layers(engine.model.survey) if layer.layout
+        layer.name: layer.layout.describe()
+        for layer in usable_layers(engine.model.survey)
+        if layer.layout and not layer.earlier_call
     }
+    layers = engine.model.survey.layers
+    rejected = {name: it.locality for name, it in layers.items() if not it.layout and it.locality is not None}
     return Inspection(
-        **dict(card_of(settings.model, loaded, engine)), usable_layers=usable, gpus=visible_gpus()
+        **dict(card_of(settings.model, loaded, engine)),
+        usable_layers=usable,
+        localities={name: layers[name].locality for name in usable},
+        rejected_layers=rejected,
+        gpus=visible_gpus(),
     )

@@ -12,7 +12,7 @@ from saliency_cli.batch.stages.pipeline import Pipeline
 from saliency_cli.batch.stages.pool import Workers
 from saliency_cli.batch.summary import Summary
 from saliency_cli.engine.request import Request
-from saliency_cli.errors import warn
+from saliency_cli.errors import UsageError, warn
 from saliency_cli.imaging.render import palette
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.inputs.discover import Found, discover
@@ -64,7 +64,11 @@ class Session:
 
         here = settings.replace(gpus="none") if settings.ray else settings  # this copy is then only inspected
         loaded = model.load(here, recorded)
-        engine = model.engine_for(loaded, here, request, on_passes)
+        engine = model.engine_for(loaded, here, request, on_passes, model.kept_layers(here, loaded, recorded))
+        if (objection := engine.model.task.objection) and not loaded.class_names:
+            if request.methods and not recorded:
+                raise UsageError(objection)
+            warn(objection)
         self.stages = Pipeline(engine, workers) if local else Cluster(pool, self.folder, loaded, on_passes)
         return model.card_of(settings.model, loaded, engine)
 

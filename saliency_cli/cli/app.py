@@ -10,7 +10,7 @@ import typer
 
 from saliency_cli import __version__, catalog
 from saliency_cli.cli import describe
-from saliency_cli.cli.console import err, out, plain, print_table
+from saliency_cli.cli.console import err, out, plain
 from saliency_cli.cli.flags import in_groups, takes_settings
 from saliency_cli.cli.process import as_a_command, quiet_libraries, tuned_for_torch
 from saliency_cli.errors import UsageError, nearest
@@ -116,9 +116,7 @@ def inspect(settings: Settings) -> None:
     if settings.json_summary:
         typer.echo(json.dumps(card.model_dump()))
         return
-    print_table(out, [*describe.card_rows(card), *(("GPU", gpu) for gpu in card.gpus or ["none visible"])])
-    out.print()
-    print_table(out, card.usable_layers.items(), "Usable with --layer", "Layout")
+    describe.print_inspection(card)
 
 
 @app.command()

@@ -1,11 +1,15 @@
 """Models and methods, in words."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from saliency_cli.catalog import METHODS, METRICS, Method, Metric
-from saliency_cli.cli.console import out, print_table
+from saliency_cli.cli.console import out, plain, print_table
 from saliency_cli.errors import first_few
 from saliency_cli.store.card import ModelCard
+
+if TYPE_CHECKING:
+    from saliency_cli.batch.model import Inspection
 
 Row = tuple[str, str]
 
@@ -22,6 +26,30 @@ def card_rows(card: ModelCard) -> Iterator[Row]:
         yield "Layer", layer.name + (f" ({grid}, {layer.channels} channels)" if grid else "")
     for note in card.notes:
         yield "Note", note
+
+
+def print_inspection(card: "Inspection") -> None:
+    def measured(locality: float | None) -> str:
+        return "no response" if locality is None else f"{locality:.2f}"
+
+    rows = list(card_rows(card))
+    for layer in (layer for layer in card.layers if layer.grid):
+        upright = ", once put upright" * layer.is_turned
+        rows.append(
+            ("Locality", f"{measured(layer.locality)} at {layer.name}{upright} (1 is local, 0 is not)")
+        )
+    if card.coverage is not None:
+        rows.append(("Coverage", f"{card.coverage:.0%} of the output flows through the layer"))
+    if card.auto:
+        rows.append(("-m auto", card.auto.method))
+    print_table(out, [*rows, *(("GPU", gpu) for gpu in card.gpus or ["none visible"])])
+    out.print()
+    usable = [(name, layout, measured(card.localities[name])) for name, layout in card.usable_layers.items()]
+    print_table(out, usable, "Usable with --layer", "Layout", "Locality")
+    if card.rejected_layers:
+        out.print(
+            plain(f"\nShaped like a grid, but not in place: {first_few(reversed(card.rejected_layers))}")
+        )
 
 
 def print_methods() -> None:

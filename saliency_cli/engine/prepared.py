@@ -114,12 +114,20 @@ class PreparedModel:
     def _select(self, found: Survey, model: nn.Module, kept: Sequence[CardLayer]) -> Selection:
         selection = choose_layers(found, model, self._settings.layer)
         names, chosen = [layer.name for layer in kept], [layer.name for layer in selection.layers]
-        if names and names != chosen and all(name in found.layers for name in names):
+        if (
+            self._settings.layer == ("auto",)
+            and names
+            and names != chosen
+            and all(name in found.layers for name in names)
+        ):
             warn(
                 f"Keeping to this folder's layer, {', '.join(names)}. A new folder would get "
                 f"{', '.join(chosen) or 'none'}, which measures better. For that, choose another -o."
             )
             selection = Selection(tuple(found.layers[name] for name in names), kept[0].is_branch)
+        turned = [it.name for it in selection.layers if it.layout and (it.layout.order or it.layout.mirrored)]
+        if any(layer.name in turned and not layer.is_turned for layer in kept):
+            warn(f"{turned[0]!r} is mirrored or turned, as are this folder's maps. --overwrite mends them.")
         for layer in selection.layers:
             if layer.is_one_picture and found.outputs.shape[1] > 1:
                 warn(f"The layer {layer.name!r} holds a single picture, so it cannot tell the classes apart.")

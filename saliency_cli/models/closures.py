@@ -59,7 +59,7 @@ def never_running(originals: Container[nn.Module]) -> Iterator[None]:
         if threading.get_ident() == thread and module in originals:
             raise UsageError(
                 "The model's forward was replaced by something that calls the original model, which must not "
-                "be run here. Give the model without it (`del model.forward`), or wrap it in a module instead."
+                "be run here. Remove it (`del model.forward`), or wrap the model in a module instead."
             )
 
     with nn.modules.module.register_module_forward_pre_hook(guard):

@@ -80,7 +80,7 @@ def _deep_copy(model: Module, memo: dict[int, Any]) -> Module:
 def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module.module
-    return module._modules.get("_orig_mod")
+    return dict(module.named_children()).get("_orig_mod")
 
 
 def _plain(tensor: Tensor, copy: bool = True) -> Tensor:

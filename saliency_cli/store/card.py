@@ -52,6 +52,10 @@ class ModelCard(Stored):
     coverage: float | None = Field(default=None, repr=False)  # the share of it that flows through the layers
     auto: Auto | None = Field(default=None, repr=False)  # the repr identifies an interrupted `stats`
 
+    @property
+    def has_branches(self) -> bool:
+        return any(layer.is_branch for layer in self.layers)
+
     def __getitem__(self, key: str) -> Any:
         """For callers' progress listeners, which may read the card as run.json has it."""
         return self.model_dump()[key]

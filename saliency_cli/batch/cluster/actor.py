@@ -85,7 +85,8 @@ class Actor(logging.Handler):
         remedy = "Every node needs the packages and files that the model imports."
         with reported_as(f"Node {platform.node()} cannot rebuild the model", remedy):
             loaded = pickle.loads(self._fetch_model())
-        return Pipeline(engine_for(loaded, self._setup.settings, Request(), self._count_passes), workers)
+        settings, card = self._setup.settings, self._setup.card
+        return Pipeline(engine_for(loaded, settings, Request(), self._count_passes, card.layers), workers)
 
     @contextlib.contextmanager
     def _attempt(self, name: str, items: Sequence[Item]) -> Iterator[None]:

@@ -115,14 +115,18 @@ def _in_model(card: ModelCard, before: ModelCard) -> Iterator[Conflict]:
     changed = {key: old for key, old in vars(before.preprocessing).items() if preprocessing[key] != old}
     for key, old in changed.items():
         yield Conflict(_was(key.replace("_", "-"), old, preprocessing[key]))
-    if not changed and not _close(card.fingerprint, before.fingerprint):
+    if card.output != before.output and not _close(card.fingerprint, before.fingerprint):
+        yield Conflict(_was("--model-output", before.output or "the first", card.output))
+    elif not changed and not _close(card.fingerprint, before.fingerprint):
         yield Conflict(f"the model {card.name} computes something else from the same weights")
     if card.head != before.head:
         yield Conflict(_was("--head", before.head, card.head))
     renamed = [pair for pair in zip(before.classes, card.classes, strict=False) if pair[0] != pair[1]]
     if renamed:
         yield Conflict(_was("a name in --classes", *map(repr, renamed[0])))
-    old, new = (",".join(sorted(layer.name for layer in c.layers)) for c in (before, card))
+    old, new = (
+        ("+" if c.has_branches else ",").join(sorted(it.name for it in c.layers)) for c in (before, card)
+    )
     if old != new:
         yield Conflict(_was("--layer", old, new), _uses_layer)
 
