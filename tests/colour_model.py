@@ -42,3 +42,18 @@ class OneLogit(Colours):
     def forward(self, x):
         logits = super().forward(x)
         return logits[:, 1:2] - logits[:, :1]
+
+
+class TwoHeads(Colours):
+    def forward(self, x):
+        return {"forwards": super().forward(x), "backwards": super().forward(x).flip(1)}
+
+
+class Embedding(Colours):
+    def forward(self, x):
+        return nn.functional.layer_norm(super().forward(x), [3])
+
+
+class Mirroring(Colours):
+    def forward(self, x):
+        return (super().forward(x) + super().forward(x.flip(3))) / 2
