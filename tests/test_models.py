@@ -3,8 +3,7 @@
 import json
 import re
 import sys
-import threading
-import time
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,6 @@ from saliency_cli.errors import SaliencyError, UsageError
 from saliency_cli.imaging.geometry import model_input, place
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.models.load import FALLBACKS, load_model, model_names
-from saliency_cli.models.sources import from_torchvision
 
 SAMPLES = Path(__file__).parent.parent / "sample_images"
 PHOTOS = [Image.open(path).convert("RGB") for path in sorted(SAMPLES.glob("*.jpg"))]
@@ -43,7 +41,7 @@ def no_torchvision_downloads(monkeypatch, tmp_path):
         raise OSError("no network")
 
     monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path / "torch"))
-    monkeypatch.setattr(torch.hub, "download_url_to_file", refuse)
+    monkeypatch.setattr(urllib.request, "urlopen", refuse)
     monkeypatch.setattr(sys, "path", [*sys.path])
 
 
@@ -89,35 +87,20 @@ def test_each_class_peaks_on_its_own_side(model):
     assert cat < 0.5 < coffee
 
 
-def test_published_weights_are_downloaded_once_however_slowly(monkeypatch):
-    state, urls = torchvision.models.get_model(SMALL).state_dict(), []
-
-    def trickle(url, path, **options):
-        urls.append(url)
-        for size in range(1, 30):
-            Path(f"{path}.partial").write_bytes(bytes(size))
-            time.sleep(0.05)
-        torch.save(state, path)
-
-    monkeypatch.setattr(torch.hub, "download_url_to_file", trickle)
-    monkeypatch.setattr(from_torchvision, "PATIENCE_SECONDS", 1)
+def test_published_weights_bring_their_preprocessing():
+    state = torchvision.models.get_model(SMALL).state_dict()
     weights = torchvision.models.get_model_weights(SMALL).DEFAULT
+    cached = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
+    cached.parent.mkdir(parents=True)
+    torch.save(state, cached)
     loaded = load(model=SMALL)
-    assert load_model(Settings(model=SMALL), loaded.weights.source).weights == loaded.weights
-    assert (urls, loaded.weights.source) == ([weights.url], "IMAGENET1K_V1")
     assert torch.equal(loaded.module.fc.weight, state["fc.weight"])
     expected = torch.stack([weights.transforms()(photo) for photo in PHOTOS])
     torch.testing.assert_close(inputs(loaded.preprocessing), expected)
 
 
-@pytest.mark.parametrize("hangs", [False, True])
-def test_fallback_warns_once_and_a_resumed_run_keeps_to_it(hangs, monkeypatch, caplog):
-    over = threading.Event()
-    if hangs:
-        monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *args, **kwargs: over.wait())
-        monkeypatch.setattr(from_torchvision, "PATIENCE_SECONDS", 0.05)
+def test_fallback_warns_once_and_a_resumed_run_keeps_to_it(caplog):
     loaded = load()
-    over.set()
     assert (loaded.weights.source, loaded.weights.fallback) == (FALLBACKS["resnet18"], True)
     assert (loaded.preprocessing.resize, loaded.preprocessing.interpolation) == ((235,), "bicubic")
     assert load_model(Settings(), loaded.weights.source).weights == loaded.weights

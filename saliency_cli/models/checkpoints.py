@@ -1,6 +1,7 @@
 """Reading a checkpoint file, however a training script saved it, without running anything in it."""
 
 import hashlib
+import json
 import pickle
 import warnings
 import zipfile
@@ -15,12 +16,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from saliency_cli.errors import SaliencyError, UsageError, gist
+from saliency_cli.errors import SaliencyError, UsageError, gist, reported_as
 from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.inputs.classes import names_from_data
 
 State = dict[str, Tensor]
 
+INDEX_SUFFIX = ".index.json"
 _USUAL_PLACES = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module")
 _CLASS_KEYS = ("class_to_idx", "idx_to_class", "id2label", "classes", "class_names")
 _DEEPEST = 3
@@ -40,6 +42,23 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """One file, or the index of several shards."""
+    if not (path.name.endswith(INDEX_SUFFIX) and path.is_file()):
+        return _read_file(path)
+    shards = [_read_file(path.with_name(name), is_shard=True) for name in shard_names(path)]
+    sha256 = hashlib.sha256("".join(shard.sha256 for shard in shards).encode()).hexdigest()
+    return Checkpoint(str(path), {"": dict(pair for shard in shards for pair in shard.tensors())}, sha256)
+
+
+def shard_names(index: Path) -> list[str]:
+    with reported_as(f"{index} is not an index of shards", "Save the model again."):
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if not names or any(Path(name).name != name for name in names):
+            raise ValueError("it must name files beside it")
+    return names
+
+
+def _read_file(path: Path, is_shard: bool = False) -> Checkpoint:
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -66,6 +85,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise SaliencyError(
             f"{path} is damaged, or is not a PyTorch or safetensors checkpoint{reason}. Copy it again."
         ) from error
+    if is_shard:  # it may hold nothing but biases
+        return Checkpoint(str(path), {"": data}, sha256)
     states = dict(sorted(_states(data), key=lambda found: _rank(found[0])))
     if not states:
         if _is_module(data):

@@ -1,4 +1,4 @@
-"""Files of a Hugging Face repository, or of a folder laid out like one."""
+"""Files of a Hugging Face repository (ORG/NAME or ORG/NAME@REVISION), or of a folder laid out like one."""
 
 import json
 from collections.abc import Sequence
@@ -9,35 +9,49 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from saliency_cli.errors import SaliencyError, UsageError, gist
+from saliency_cli.errors import SaliencyError, UsageError, gist, warn
 from saliency_cli.inputs.classes import names_from_data
-from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
+from saliency_cli.models.checkpoints import INDEX_SUFFIX, Checkpoint, read_checkpoint, shard_names
 from saliency_cli.models.preprocessing import from_timm_config
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+class NotFetched(SaliencyError):
+    """The Hub gave no file, and did not say that there is none."""
+
+
+def split_revision(repo: str) -> tuple[str, str | None]:
+    name, _, revision = repo.partition("@")
+    return (repo, None) if Path(repo).expanduser().is_dir() else (name, revision or None)
 
 
 def find_file(repo: str, names: Sequence[str]) -> Path | None:
     """The first of the names that the repository has. The cache comes first, so reruns need no network."""
     if (folder := Path(repo).expanduser()).is_dir():
         return next((folder / name for name in names if (folder / name).is_file()), None)
-    if repo.startswith((".", "/", "~")) or repo.count("/") > 1 or not repo:
+    repo_id, revision = split_revision(repo)
+    if repo_id.startswith((".", "/", "~")) or repo_id.count("/") > 1 or not repo_id:
         raise UsageError(f"There is no folder {repo!r}. hf: takes a model's folder, or ORG/NAME on the Hub.")
     try:
-        for name in names:
-            if isinstance(cached := huggingface_hub.try_to_load_from_cache(repo, name), str):
-                return Path(cached)
-        for name in names:
+        # A path, a mark that the repository has no such file, or None when the cache does not know.
+        cached = {
+            name: huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision) for name in names
+        }
+        if path := next((path for path in cached.values() if isinstance(path, str)), None):
+            return Path(path)
+        for name in (name for name in names if cached[name] is None):
             try:
-                return Path(huggingface_hub.hf_hub_download(repo, name))
+                return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision))
             except LocalEntryNotFoundError:  # the Hub was not reached
                 raise
             except EntryNotFoundError:
                 continue
     except Exception as error:
-        raise SaliencyError(
+        raise NotFetched(
             f"Cannot get {repo} from the Hugging Face Hub, and it is no folder here ({gist(error)}). "
-            "Check the name and the network; a private model needs HF_TOKEN."
+            f"Check the name{', the revision' if revision else ''} and the network; "
+            "a private model needs HF_TOKEN."
         ) from error
     return None
 
@@ -52,16 +66,28 @@ def read_config(repo: str) -> dict[str, Any]:
 
 
 def weights_file(repo: str) -> Path:
-    if (path := find_file(repo, WEIGHTS)) is None:
+    """The weights, or the index of their shards, which then lie beside it."""
+    if (path := find_file(repo, [*WEIGHTS, *(name + INDEX_SUFFIX for name in WEIGHTS)])) is None:
         raise SaliencyError(f"{repo} has no {' or '.join(WEIGHTS)}. Give the checkpoint file to --weights.")
+    if path.name.endswith(INDEX_SUFFIX) and not Path(repo).expanduser().is_dir():
+        commit = f"{split_revision(repo)[0]}@{path.parent.name}"  # the branch may have moved on
+        for shard in shard_names(path):
+            find_file(commit, [shard])
     return path
 
 
 def read_hub_checkpoint(repo: str) -> Checkpoint:
     """A state dict, with the preprocessing and class names that were published beside it."""
-    config = read_config(repo)
     checkpoint = read_checkpoint(weights_file(repo))
     checkpoint.name = f"hf:{repo}"
+    try:
+        config = read_config(repo)
+    except NotFetched:
+        warn(
+            f"{repo}'s weights are cached, but no config.json is, and the Hub cannot be asked for one. "
+            "Any preprocessing and class names that it holds are not used."
+        )
+        return checkpoint
     if "architecture" in config:
         checkpoint.preprocessing = from_timm_config(config.get("pretrained_cfg", config))
     with suppress(UsageError):

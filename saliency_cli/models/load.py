@@ -21,6 +21,7 @@ from saliency_cli.models.outputs import find_readout
 from saliency_cli.models.sources import (
     BuildOptions,
     SourceModel,
+    download,
     from_python,
     from_timm,
     from_torchvision,
@@ -70,7 +71,7 @@ def load_model(settings: Settings, weights: str | None = None) -> LoadedModel:
     fallback = fallback if settings.weights == "auto" else None
     try:
         return _load(settings, weights, is_fallback=weights == fallback)
-    except from_torchvision.NotDownloadable as error:
+    except download.NotDownloadable as error:
         if weights != "auto" or fallback is None:
             raise
         try:
@@ -80,8 +81,9 @@ def load_model(settings: Settings, weights: str | None = None) -> LoadedModel:
         except SaliencyError as second:
             raise SaliencyError(f"{error.message}\nThe fallback failed too. {second.message}") from second
         warn(
-            f"torchvision's {settings.model} weights are not cached and cannot be downloaded, so other "
-            f"weights are used: {fallback}. To choose them without this warning, add `--weights {fallback}`"
+            f"torchvision's {settings.model} weights are not cached and cannot be downloaded "
+            f"({error.cause}), so other weights are used: {fallback}. "
+            f"To choose them without this warning, add `--weights {fallback}`"
         )
         return loaded
 

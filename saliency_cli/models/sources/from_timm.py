@@ -5,6 +5,7 @@ from typing import Any
 from saliency_cli.errors import UsageError, import_extra, nearest
 from saliency_cli.inputs.classes import names_from_data
 from saliency_cli.models import hub
+from saliency_cli.models.checkpoints import INDEX_SUFFIX, read_checkpoint
 from saliency_cli.models.preprocessing import from_timm_config
 from saliency_cli.models.sources import BuildOptions, SourceModel
 
@@ -54,11 +55,16 @@ def _create(
     if request.published and config.get("num_classes") == 0:
         raise UsageError(f"{name} has no trained head: it gives features, not classes. Choose a classifier.")
     if request.published and repo:
-        options["pretrained_cfg_overlay"] = {"file": str(hub.weights_file(repo)), "custom_load": False}
+        path = hub.weights_file(repo)
+        overlay: dict[str, Any] = {"file": str(path), "custom_load": False}
+        if path.name.endswith(INDEX_SUFFIX):  # timm reads no shards
+            overlay["state_dict"] = dict(read_checkpoint(path).tensors())
+        options["pretrained_cfg_overlay"] = overlay
     if (size := request.settings.input_size) and config.get("fixed_input_size"):
         options["img_size"] = size[0] if size[0] == size[-1] else size
     module = timm.create_model(name, pretrained=request.published is not None, **options)
     config = module.pretrained_cfg
+    config.pop("state_dict", None)  # or every copy of the model would carry the weights twice
     class_names = []
     if labels := config.get("label_names"):
         class_names = names_from_data(labels)

@@ -2,25 +2,14 @@
 
 import math
 import re
-import threading
-from concurrent.futures import Future, wait
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import torch
 from torchvision import models
 
-from saliency_cli.errors import SaliencyError, UsageError, gist, nearest, reported_as
+from saliency_cli.errors import UsageError, nearest, reported_as
 from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.models.preprocessing import resized
-from saliency_cli.models.sources import BuildOptions, SourceModel
-
-PATIENCE_SECONDS = 8.0  # without a new byte
-
-
-class NotDownloadable(SaliencyError):
-    """Published weights are neither cached nor to be had."""
+from saliency_cli.models.sources import BuildOptions, SourceModel, download
 
 
 def names() -> list[str]:
@@ -44,7 +33,12 @@ def build(name: str, request: BuildOptions) -> SourceModel:
             f"{', '.join(choices.__members__)}."
         )
     weights = choices[wanted]
-    path = _fetch(weights.url)
+    if not weights.meta.get("categories"):
+        raise UsageError(
+            f"{name}'s {weights.name} weights have no trained head: they give features, not classes. "
+            f"Use `--weights {choices.DEFAULT.name}`"
+        )
+    path = download.fetch(weights.url)
     with reported_as(f"{path} is damaged", "Delete it and run again."):
         module = models.get_model(name, weights=weights, progress=False)
     return SourceModel(
@@ -84,39 +78,3 @@ def _preprocessing(weights: Any) -> Preprocessing:
         std=tuple(steps.std),
         interpolation=steps.interpolation.value,
     )
-
-
-def _fetch(url: str) -> Path:
-    """Into torch's own cache. Its downloader has no timeout, so it runs in a thread that we can leave."""
-    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
-    if path.is_file():
-        return path
-    outcome: Future[None] = Future()
-
-    def download() -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(url, str(path), progress=False)
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
-
-    received = _bytes_so_far(path)
-    threading.Thread(target=download, daemon=True).start()
-    while not wait([outcome], PATIENCE_SECONDS).done:
-        before, received = received, _bytes_so_far(path)
-        if received == before:
-            break
-    error = outcome.exception() if outcome.done() else TimeoutError("no answer")
-    if error:
-        raise NotDownloadable(
-            f"Cannot download {url} ({gist(error)}). Put that file in {path.parent}, "
-            "or give --weights a checkpoint file or hf:ORG/NAME."
-        ) from error
-    return path
-
-
-def _bytes_so_far(path: Path) -> int:
-    with suppress(OSError):  # the partial file has just been renamed
-        return sum(part.stat().st_size for part in path.parent.glob(f"{path.name}*"))
-    return -1

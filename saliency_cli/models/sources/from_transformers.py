@@ -68,6 +68,7 @@ def _classifier(auto: Any, repo: str, config: Any, request: BuildOptions) -> tor
 
 
 def _local_first(auto: Any, repo: str, **options: Any) -> Any:
+    repo, options["revision"] = hub.split_revision(repo)
     with suppress(OSError):
         return auto.from_pretrained(repo, local_files_only=True, trust_remote_code=False, **options)
     return auto.from_pretrained(repo, trust_remote_code=False, **options)
