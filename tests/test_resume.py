@@ -281,7 +281,7 @@ def test_a_resumed_run_keeps_to_the_fallback_weights(saliency, out, monkeypatch,
 
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", offline)
-    monkeypatch.setattr("torch.hub.download_url_to_file", offline)
+    monkeypatch.setattr("urllib.request.urlopen", offline)
     first = saliency("run", "--limit", "1", "-o", out, "--gpus", "none")
     assert first.code == 0 and first.err.count("Warning") == 1
 
