@@ -3,6 +3,7 @@
 import argparse
 import collections
 import pathlib
+import sys
 import zipfile
 
 import numpy as np
@@ -173,8 +174,18 @@ def test_googlenet_with_auxiliary_heads(path):
     ("change", "words"),
     [
         (
-            lambda state: {k.replace("fc.", "fc.1."): v for k, v in state.items()},
-            "missing: fc.weight.*\n.*fc.1.weight",
+            lambda state: {k.replace("conv5.0", "conv5.9"): v for k, v in state.items()},
+            "missing: conv5.0.weight.*\n.*conv5.9.weight",
+        ),
+        (  # two heads side by side
+            lambda state: (
+                {k.replace("fc.", "age."): v for k, v in state.items()} | {"sex.weight": torch.ones(2, 1024)}
+            ),
+            "missing: fc.weight.*\n.*age.weight, age.bias, sex.weight",
+        ),
+        (
+            lambda state: {**prefixed(state, "net."), "fc.weight": torch.ones(3, 1024)},
+            "unexpected: fc.weight",
         ),
         (
             lambda state: {**state, "fc.weight": torch.ones(3, 7)},
@@ -203,9 +214,12 @@ def test_a_whole_model_is_refused_with_lines_that_convert_it(trained, path, nest
     assert_same(load("weights.pt"), trained)
 
 
-def test_nothing_in_a_checkpoint_is_run(trained, path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_nothing_in_a_checkpoint_is_run(trained, path, zipped):
     marker = path.with_name("marker")
-    torch.save({"model": trained.state_dict(), "extra": Touches(marker)}, path)
+    torch.save(
+        {"model": trained.state_dict(), "extra": Touches(marker)}, path, _use_new_zipfile_serialization=zipped
+    )
     assert_same(load(path), trained)
     assert not marker.exists()
 
@@ -259,3 +273,204 @@ def test_a_vits_input_size_comes_from_its_checkpoint(path, monkeypatch):
     monkeypatch.setattr(torchvision.models, "get_model", tiny)
     torch.save(tiny("", 384).state_dict(), path)
     assert load(path, "vit_b_16", input_size=None).preprocessing.input_size == (384, 384)
+
+
+def test_the_old_format_with_objects_beside_the_weights(trained, path):
+    torch.save(lightning(trained.state_dict()), path, _use_new_zipfile_serialization=False)
+    assert_same(load(path), trained)
+
+
+@pytest.mark.parametrize("head", ["head.fc.", "head.", "classifier.1.", "fc."])
+def test_backbone_and_head_under_different_prefixes(trained, path, head):
+    state = trained.state_dict()
+    torch.save({head + k[3:] if k.startswith("fc.") else f"backbone.{k}": v for k, v in state.items()}, path)
+    assert_same(load(path), trained)
+
+
+def test_a_backbone_made_of_the_children(trained, path):
+    *children, head = trained.children()
+    parts = nn.ModuleDict({"features": nn.Sequential(*children), "out": nn.Sequential(nn.Dropout(), head)})
+    torch.save(parts.state_dict(), path)
+    assert_same(load(path), trained)
+
+
+def hidden(width, *between):
+    return nn.Sequential(nn.Linear(width, 8), *between, nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "head", "is_guess"),
+    [
+        (SMALL, "fc", lambda: nn.Sequential(nn.Dropout(), nn.Linear(1024, 3)), False),
+        (SMALL, "fc", lambda: hidden(1024, nn.ReLU(), *(nn.Dropout() for _ in range(9))), True),
+        (SMALL, "fc", lambda: hidden(1024, nn.BatchNorm1d(8), nn.ReLU()), True),
+        (SMALL, "fc", lambda: hidden(1024, nn.ReLU(), nn.LayerNorm(8)), True),
+        (SMALL, "fc", lambda: hidden(1024), True),
+        ("mnasnet0_5", "classifier", lambda: nn.Linear(1280, 3), False),
+        ("mnasnet0_5", "classifier", lambda: nn.Sequential(nn.Dropout(), *hidden(1280, nn.ReLU())), True),
+        ("mobilenet_v3_small", "classifier.3", lambda: hidden(1024, nn.ReLU()), True),
+        ("mobilenet_v3_small", "classifier", lambda: nn.Linear(576, 3), False),
+    ],
+)
+def test_a_replaced_head(path, name, place, head, is_guess, caplog):
+    model = torchvision.models.get_model(name)
+    model.set_submodule(place, head())
+    for module in model.modules():  # or random layers would leave nothing of the input
+        module.momentum = 1.0
+    model(torch.randn(4, 3, 32, 32))
+    safetensors.torch.save_file(model.state_dict(), path)  # which sorts "10" before "2"
+    assert_same(load(path, name), model)
+    assert ("its head is a guess: Linear(" in caplog.text) == is_guess
+
+
+@pytest.fixture
+def factory(tmp_path, monkeypatch):
+    def write(source):
+        (tmp_path / "net.py").write_text(f"import timm, torch, torchvision\nfrom torch import nn\n{source}\n")
+        return f"py:{tmp_path}/net.py:make"
+
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    return write
+
+
+@pytest.mark.parametrize(
+    ("inner", "new", "old"),
+    [
+        ("torchvision.models.DenseNet(4, (1, 1), 8)", "norm1", "norm.1"),
+        ("torchvision.models.VisionTransformer(32, 16, 1, 2, 8, 8)", "mlp.3", "mlp.linear_2"),
+        ("timm.create_model('test_convnext')", "conv_dw", "dwconv"),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["", "module.0."])
+def test_old_key_names_inside_a_wrapper(path, factory, inner, new, old, prefix):
+    model = eval(inner).requires_grad_(False)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    state = {prefix + key.replace(new, old): value for key, value in model.state_dict().items()}
+    if old == "dwconv":  # as ConvNeXt's authors named the rest
+        state = {k.replace("head.norm", "norm").replace("head.fc", "head"): v for k, v in state.items()}
+    torch.save(state, path)
+    assert_same(load(path, factory(f"def make(): return nn.Sequential({inner})")), model)
+
+
+def test_key_names_from_before_transformers_5(path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=32)).eval()
+    model.save_pretrained(path.parent)
+    state = safetensors.torch.load_file(path.parent / "model.safetensors")
+    assert "vit.encoder.layer.0.attention.attention.key.bias" in state
+    torch.save(prefixed(state, "model."), path)
+    x = torch.randn(2, 3, 32, 32)
+    assert torch.equal(load(path, f"hf:{path.parent}").module(x).logits, model(x).logits)
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {"img_size": 64},
+        {
+            "input_size": [3, 96, 96],
+            "crop_pct": 0.8,
+            "mean": [0.3],
+            "std": [0.2],
+            "interpolation": "bilinear",
+        },
+    ],
+)
+def test_timms_arguments(path, changed):
+    args = dict.fromkeys(["img_size", "input_size", "crop_pct", "mean", "std"]) | changed
+    args = {"model": "test_vit", "gp": "max", "interpolation": "", **args}
+    model = timm.create_model("test_vit", global_pool="max", img_size=changed.get("img_size", 96))
+    torch.save({"state_dict": model.state_dict(), "args": argparse.Namespace(**args)}, path)
+    loaded = load(path, "timm:test_vit", input_size=None)
+    assert_same(loaded, model)
+    theirs, how = timm.data.resolve_data_config(args, model=model), loaded.preprocessing
+    assert how.resize == (timm.data.create_transform(**theirs).transforms[0].size,)
+    ours = {"input_size": how.shape, "mean": how.mean, "std": how.std, "interpolation": how.interpolation}
+    assert ours == {key: theirs[key] for key in ours}
+    assert not any("preprocessing is assumed" in note for note in loaded.notes)
+    assert load(path, "timm:test_vit", input_size=None, mean=0.1).preprocessing.mean == (0.1, 0.1, 0.1)
+    with pytest.raises(SaliencyError, match="timm:test_vit"):
+        load(path)
+
+
+MMPRETRAIN = """
+raise SystemExit("never run")
+data_preprocessor = dict(mean=[127.5, 51, 25.5], std=[255, 51, 51], to_rgb=False)
+test_dataloader = dict(dataset=dict(pipeline=[
+    dict(type='LoadImageFromFile'),
+    dict(type='ResizeEdge', scale=40, edge='short', interpolation='bicubic'),
+    dict(type='CenterCrop', crop_size=36),
+    dict(type='PackInputs')]))
+"""
+MMCLS = """
+test_pipeline = [
+    dict(type='Resize', size=(40, 48)),
+    dict(type='Equalize'),
+    dict(type='Normalize', mean=[51, 51, 51], std=[25.5, 25.5, 25.5], to_rgb=True)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("meta", "expected", "warned"),
+    [
+        (
+            {"cfg": MMPRETRAIN, "dataset_meta": {"classes": ("a", "b", "c")}},
+            "resize to 40, centre crop 36x36 (bicubic), BGR, mean 0.5,0.2,0.1, std 1,0.2,0.2",
+            None,
+        ),
+        (
+            {"config": MMCLS, "CLASSES": list("abc")},
+            "resize to 40x48 (bilinear), mean 0.2,0.2,0.2",
+            "Equalize",
+        ),
+        ({"cfg": "a = (", "CLASSES": list("abc")}, "resize to 256, centre crop 224x224", "cannot be read"),
+    ],
+)
+def test_mmpretrains_meta(trained, path, meta, expected, warned, caplog):
+    torch.save({"meta": meta, "state_dict": trained.state_dict()}, path)
+    loaded = load(path, input_size=None)
+    assert str(loaded.preprocessing).startswith(expected)
+    assert loaded.class_names == ["a", "b", "c"]
+    assert warned in caplog.text if warned else not caplog.text
+
+
+def test_arguments_of_a_factory_and_of_timm(path, factory):
+    make = factory(
+        "def make(widths, act, bias):\n"
+        "    stem = nn.Conv2d(3, widths[0], 32, bias=bias)\n"
+        "    return nn.Sequential(stem, getattr(nn, act)(), nn.Flatten(), nn.Linear(*widths))"
+    )
+    model = nn.Sequential(nn.Conv2d(3, 5, 32, bias=False), nn.GELU(), nn.Flatten(), nn.Linear(5, 2))
+    torch.save(model.state_dict(), path)
+    assert_same(load(path, make, model_arg=["widths=[5, 2]", "act=GELU", "bias=false"]), model)
+    with pytest.raises(SaliencyError, match=r"'depth'.*model_arg"):
+        load(path, make, model_arg={"depth": 3})
+    with pytest.raises(UsageError, match="KEY=VALUE"):
+        load(path, make, model_arg="depth")
+    model = timm.create_model("test_resnet", global_pool="max")
+    torch.save(model.state_dict(), path)
+    assert_same(load(path, "timm:test_resnet", model_arg="global_pool=max"), model)
+
+
+LAZY = (
+    "nn.Sequential(nn.LazyConv2d(4, 8, 8), nn.LazyBatchNorm2d(), nn.ReLU(), nn.Flatten(), nn.LazyLinear(3))"
+)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize("source", [f"def make(): return {LAZY}", f"make = {LAZY}"])
+def test_lazy_layers_are_filled_from_the_checkpoint(path, factory, source, channels):
+    model = eval(LAZY)
+    model(torch.randn(4, channels, 32, 32))
+    torch.save(model.state_dict(), path)
+    loaded = load(path, factory(source))
+    assert loaded.preprocessing.shape == (channels, 32, 32)
+    assert_same(loaded, model)
+    with pytest.raises(UsageError, match="fails on an input of"):
+        load(path, factory(source), input_size=64)
+
+
+def test_lazy_layers_without_a_checkpoint_are_warned_of(factory, caplog):
+    assert load("auto", factory(f"def make(): return {LAZY}")).module[4].in_features == 64
+    assert "leaves weights random" in caplog.text

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import BinaryIO
 
+import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from saliency_cli.errors import ImageError, SaliencyError, gist, import_extra
-from saliency_cli.imaging import depth, dicom, formats, special
+from saliency_cli.imaging import bands, depth, dicom, formats, special
 from saliency_cli.imaging.geometry import Size
 
 _TURN = Image.Transpose
@@ -39,6 +40,7 @@ class Photo:
     image: Image.Image  # RGB; a large photo is reduced
     size: Size  # upright, before any reduction
     flags: tuple[str, ...]
+    bands: np.ndarray | None = None  # (height, width, bands) as stored, if they were asked for
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Decoder:
     icc: bool = True
     keep_longer: int = 0  # a photo may be reduced as long as its sides stay this long; 0 never reduces
     keep_shorter: int = 1
+    bands: int = 0  # if not 0, a file must have this many, and the first three make the picture
 
     def decode(self, file: BinaryIO) -> Photo:
         try:
@@ -77,6 +80,8 @@ class Decoder:
             if width * height > _HUGE_PIXELS:
                 held.enter_context(_one_huge_image)
 
+        if self.bands:
+            return self._decode_bands(file, admit)
         flags: list[str] = []
         image, size = self._read(file, admit, flags)
         orientation, profile = _orientation(image), image.info.get("icc_profile")
@@ -93,11 +98,17 @@ class Decoder:
             image = image.transpose(_UPRIGHT[orientation])
         return Photo(image, (size[1], size[0]) if 5 <= orientation <= 8 else size, tuple(flags))
 
+    def _decode_bands(self, file: BinaryIO, admit: special.Admit) -> Photo:
+        kind = formats.sniff(_header(file))
+        file.seek(0)
+        values = bands.upright(*bands.read_bands(file, kind, self.bands, admit))
+        # The model gets the stored values, so how the picture's range was chosen is worth no flag.
+        image = depth.to_8_bit(depth.Samples(values[..., : 3 if self.bands > 2 else 1]), []).convert("RGB")
+        return Photo(image, image.size, () if np.isfinite(values).all() else ("non_finite_pixels",), values)
+
     def _read(self, file: BinaryIO, admit: special.Admit, flags: list[str]) -> tuple[Image.Image, Size]:
         """The first frame in 8 bits, and its full size."""
-        header = file.read(_METADATA_BYTES)
-        if not header:
-            raise ImageError("empty", "The file is empty. Copy it again.")
+        header = _header(file)
         kind = formats.sniff(header)
         opened = None if kind == "DICOM" else self._open(file, kind)
         if opened is None or (kind == "TIFF" and depth.misread_by_pillow(opened)):
@@ -152,6 +163,12 @@ def silence_decoders() -> None:
     for library in ("PIL", "imagecodecs", "pydicom", "tifffile"):
         logging.getLogger(library).addHandler(logging.NullHandler())
         logging.getLogger(library).propagate = False
+
+
+def _header(file: BinaryIO) -> bytes:
+    if not (header := file.read(_METADATA_BYTES)):
+        raise ImageError("empty", "The file is empty. Copy it again.")
+    return header
 
 
 @cache

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 Size = tuple[int, int]  # width, height, as in Pillow
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 _RESIZE_WHOLE_UP_TO = 8  # times the input's area
 
 
@@ -33,10 +35,23 @@ class Preprocessing:
     fit: Literal["crop", "stretch", "pad"] = "crop"
     crop_rounds_down: bool = False  # transformers does; torchvision and timm round to even
     bgr: bool = False
+    grey: bool = False  # in all three channels
+    pad_colour: tuple[int, ...] | None = None  # 0 to 255, in the photo's order; None is the mean
+    transform: str | None = None  # the identity of the user's own, which then does the geometry
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.mean), *self.input_size)
+
+    @property
+    def bands(self) -> int:
+        """How many to read from a file as they are; 0 when the model sees the picture."""
+        return 0 if self.transform or len(self.mean) in (1, 3) else len(self.mean)
+
+    @property
+    def is_in_file_units(self) -> bool:
+        """Whether the mean and std are those of the stored numbers, and not of a scale of 0 to 1."""
+        return bool(self.bands) and max(*self.mean, *self.std) > 1
 
     def __str__(self) -> str:
         size, resize = ("x".join(map(str, sides)) for sides in (self.input_size, self.resize))
@@ -44,8 +59,15 @@ class Preprocessing:
         if self.fit == "crop":
             steps = f"resize to {resize}" + ("" if resize == size else f", centre crop {size}")
         mean, std = (",".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
-        colours = ", grey" if len(self.mean) == 1 else ", BGR" if self.bgr else ""
-        return f"{steps} ({self.interpolation}){colours}, mean {mean}, std {std}"
+        if self.pad_colour:
+            steps += f" with {','.join(map(str, self.pad_colour))}"
+        steps = (
+            f"transform {self.transform} to {size}" if self.transform else f"{steps} ({self.interpolation})"
+        )
+        colours = ", grey" if self.grey or len(self.mean) == 1 else ", BGR" if self.bgr else ""
+        if self.bands:
+            colours += f", {self.bands} bands" + (" in the file's units" if self.is_in_file_units else "")
+        return f"{steps}{colours}, mean {mean}, std {std}"
 
 
 @dataclass(frozen=True)
@@ -55,11 +77,37 @@ class Placement:
     photo: Size
     scaled: Size
     window: tuple[int, int, int, int]
+    mirrored: tuple[bool, bool] = (False, False)  # a transform may flip the window across, and down,
+    transposed: bool = False  # and then swap its axes
+    is_on_photo: bool = True  # False when the model's input itself stands in for the photo
 
     @property
     def box(self) -> Box:
         """The window in the photo's own pixels. It reaches outside the photo where there is padding."""
         return Box(*self.window).scaled(self.photo[0] / self.scaled[0], self.photo[1] / self.scaled[1])
+
+    @property
+    def seen(self) -> tuple[int, int, int, int]:
+        """The window without its padding."""
+        left, top, right, bottom = self.window
+        return max(left, 0), max(top, 0), min(right, self.scaled[0]), min(bottom, self.scaled[1])
+
+    def seen_in(self, size: Size) -> Box:
+        """What is seen of the photo, in the pixels of a copy of that size."""
+        box = Box(*self.seen).scaled(size[0] / self.scaled[0], size[1] / self.scaled[1])
+        return box._replace(right=min(box.right, size[0]), bottom=min(box.bottom, size[1]))
+
+    def upright(self, values: np.ndarray) -> np.ndarray:
+        """From (..., H, W) as the model has it to the photo's orientation, in which it covers `box`."""
+        return self._flipped(values.swapaxes(-1, -2) if self.transposed else values)
+
+    def as_input(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `upright`."""
+        return self._flipped(values).swapaxes(-1, -2) if self.transposed else self._flipped(values)
+
+    def _flipped(self, values: np.ndarray) -> np.ndarray:
+        across, down = (-1 if flips else 1 for flips in self.mirrored)
+        return np.ascontiguousarray(values[..., ::down, ::across])
 
 
 def place(photo: Size, how: Preprocessing) -> Placement:
@@ -90,25 +138,45 @@ def within(size: Size, longest: int) -> Size:
 
 def model_input(image: Image.Image, placement: Placement, how: Preprocessing) -> np.ndarray:
     """(height, width, channels) bytes. `image` is the photo, at any scale."""
-    if len(how.mean) == 1:
-        image = image.convert("L")
+    if len(how.mean) == 1 or how.grey:
+        image = image.convert("L").convert("RGB") if len(how.mean) == 3 else image.convert("L")
+    order = -1 if how.bgr else 1
+    pixels = np.atleast_3d(_seen_part(image, placement, how))[..., ::order]
+    colour = how.pad_colour[::order] if how.pad_colour else np.round(np.multiply(how.mean, 255)).clip(0, 255)
+    return _padded(pixels, placement, colour)
+
+
+def band_input(bands: np.ndarray, placement: Placement, how: Preprocessing) -> np.ndarray:
+    """The finished (channels, height, width) input, from (height, width, bands) at their full depth."""
+    full = np.iinfo(bands.dtype).max if bands.dtype.kind in "ui" else 1
+    unit = 1 if how.is_in_file_units else full
+    order = [2, 1, 0, *range(3, how.bands)] if how.bgr else list(range(how.bands))
+    parts = []
+    for band, mean in zip(order, how.mean, strict=True):
+        values = bands[..., band].astype(np.float32) / unit
+        values[~np.isfinite(values)] = mean
+        parts.append(_seen_part(Image.fromarray(values), placement, how))
+    colour = np.take(how.pad_colour, order) / 255 * full / unit if how.pad_colour else how.mean
+    normalised = (_padded(np.dstack(parts), placement, colour) - how.mean) / how.std
+    return np.ascontiguousarray(normalised.transpose(2, 0, 1), np.float32)
+
+
+def _seen_part(image: Image.Image, placement: Placement, how: Preprocessing) -> np.ndarray:
     left, top, right, bottom = placement.window
-    width, height = placement.scaled
-    seen = (max(left, 0), max(top, 0), min(right, width), min(bottom, height))
-    resample = Image.Resampling[how.interpolation.upper()]
-    if width * height <= _RESIZE_WHOLE_UP_TO * (right - left) * (bottom - top):
+    seen, resample = placement.seen, Image.Resampling[how.interpolation.upper()]
+    if placement.scaled[0] * placement.scaled[1] <= _RESIZE_WHOLE_UP_TO * (right - left) * (bottom - top):
         part = image.resize(placement.scaled, resample).crop(seen)  # bit for bit what torchvision does
     else:  # a thin strip would grow to gigabytes
-        source = Box(*seen).scaled(image.width / width, image.height / height)
-        source = source._replace(
-            right=min(source.right, image.width), bottom=min(source.bottom, image.height)
-        )
-        part = image.resize((seen[2] - seen[0], seen[3] - seen[1]), resample, source)
-    pixels = np.asarray(part).reshape(part.height, part.width, -1)[..., :: -1 if how.bgr else 1]
+        part = image.resize((seen[2] - seen[0], seen[3] - seen[1]), resample, placement.seen_in(image.size))
+    return np.asarray(part)
+
+
+def _padded(pixels: np.ndarray, placement: Placement, colour: ArrayLike) -> np.ndarray:
+    (left, top, right, bottom), seen = placement.window, placement.seen
     if seen == placement.window:
         return pixels
-    padded = np.empty((bottom - top, right - left, len(how.mean)), np.uint8)
-    padded[:] = np.clip(np.round(np.multiply(how.mean, 255)), 0, 255)
+    padded = np.empty((bottom - top, right - left, pixels.shape[2]), pixels.dtype)
+    padded[:] = colour
     padded[seen[1] - top : seen[3] - top, seen[0] - left : seen[2] - left] = pixels
     return padded
 
@@ -119,6 +187,6 @@ def box_mask(boxes: Sequence[Sequence[float]], placement: Placement) -> np.ndarr
     xs = (np.arange(left, right) + 0.5) * placement.photo[0] / placement.scaled[0]
     ys = (np.arange(top, bottom) + 0.5) * placement.photo[1] / placement.scaled[1]
     mask = np.zeros((len(ys), len(xs)), bool)
-    for x0, y0, x1, y1 in boxes:
+    for x0, y0, x1, y1 in boxes if placement.is_on_photo else ():
         mask |= np.outer((ys >= y0) & (ys < y1), (xs >= x0) & (xs < x1))
-    return mask
+    return placement.as_input(mask)

@@ -76,9 +76,9 @@ def weights_file(repo: str) -> Path:
     return path
 
 
-def read_hub_checkpoint(repo: str) -> Checkpoint:
+def read_hub_checkpoint(repo: str, trusted: bool = False) -> Checkpoint:
     """A state dict, with the preprocessing and class names that were published beside it."""
-    checkpoint = read_checkpoint(weights_file(repo))
+    checkpoint = read_checkpoint(weights_file(repo), trusted)
     checkpoint.name = f"hf:{repo}"
     try:
         config = read_config(repo)

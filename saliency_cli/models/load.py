@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,16 +13,19 @@ from typing import Literal
 import torch
 from torch import nn
 
-from saliency_cli.errors import SaliencyError, UsageError, counted, reported_as, warn
+from saliency_cli.errors import SaliencyError, UsageError, counted, first_few, reported_as, warn
 from saliency_cli.imaging.geometry import Preprocessing
+from saliency_cli.imaging.transform import Behaviour, Transform, read_transform
 from saliency_cli.inputs.classes import read_classes
 from saliency_cli.models import fitting, hub, preprocessing
 from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
 from saliency_cli.models.outputs import find_readout
+from saliency_cli.models.recorded import Training
 from saliency_cli.models.sources import (
     BuildOptions,
     SourceModel,
     download,
+    from_file,
     from_python,
     from_timm,
     from_torchvision,
@@ -36,6 +40,7 @@ _SOURCES = {
     "timm": from_timm.build,
     "hf": from_transformers.build,
     "py": from_python.build,
+    "file": from_file.build,
 }
 FALLBACKS = {"resnet18": "hf:timm/resnet18.a1_in1k", "resnet50": "hf:timm/resnet50.a1_in1k"}
 
@@ -64,18 +69,26 @@ def model_names(pattern: str | None = None) -> list[str]:
     return [name for name in names if fnmatch.filter([name, name.removeprefix("timm:")], glob)]
 
 
-def load_model(settings: Settings, weights: str | None = None) -> LoadedModel:
-    """`weights` overrides the settings', so that a resumed run keeps to the source that it began with."""
+def load_model(
+    settings: Settings, weights: str | None = None, transform: Transform | None = None
+) -> LoadedModel:
+    """`weights` overrides the settings', so that a resumed run keeps to the source that it began with.
+
+    `transform` is a live one, in place of the file that the settings could name.
+    """
+    behaviour = _examine(settings, transform)
+    if behaviour:  # some architectures are built for one size
+        settings = settings.replace(input_size=behaviour.shape[1:])
     weights = weights or settings.weights
     fallback = FALLBACKS.get(settings.model.lower().removeprefix("torchvision:"))
     fallback = fallback if settings.weights == "auto" else None
     try:
-        return _load(settings, weights, is_fallback=weights == fallback)
+        return _load(settings, weights, behaviour, is_fallback=weights == fallback)
     except download.NotDownloadable as error:
         if weights != "auto" or fallback is None:
             raise
         try:
-            loaded = _load(settings, fallback, is_fallback=True)
+            loaded = _load(settings, fallback, behaviour, is_fallback=True)
         except UsageError:
             raise
         except SaliencyError as second:
@@ -88,22 +101,34 @@ def load_model(settings: Settings, weights: str | None = None) -> LoadedModel:
         return loaded
 
 
-def _load(settings: Settings, weights: str, is_fallback: bool) -> LoadedModel:
+def _examine(settings: Settings, transform: Transform | None) -> Behaviour | None:
+    with torch.random.fork_rng(devices=[]):
+        if transform is None and settings.transform:
+            transform = read_transform(settings.transform, settings.grey)
+        behaviour = transform.examine(settings.input_size) if transform else None
+    if behaviour and not behaviour.is_placed:
+        warn(
+            "A test pattern did not show which part of a photo the transform keeps. "
+            "Where that is so, maps are drawn on what the model saw, and flagged drawn_on_input."
+        )
+    return behaviour
+
+
+def _load(settings: Settings, weights: str, transform: Behaviour | None, is_fallback: bool) -> LoadedModel:
     source, name = _split(settings.model)
     given_names = read_classes(settings.classes) if settings.classes else []
-    weights, checkpoint = _find_checkpoint(weights, has_named_weights=source == "torchvision")
+    weights, checkpoint = _find_checkpoint(settings, source, weights)
     published = None if checkpoint or weights == "random" else weights
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(settings.seed)
-        with reported_as(f"Cannot load {settings.model}", "-v shows where."):
-            built = _SOURCES[source](name, BuildOptions(settings, published, checkpoint))
+        options = BuildOptions(settings, published, checkpoint)
+        if checkpoint and checkpoint.model is not None and source != "file":
+            source, built, how = _build_for_whole_model(source, name, options, transform)
+        else:
+            built, how = _build(source, name, options, transform)
         if weights == "random":
             _draw_zero_heads(built.module)
             built.notes.append(f"The weights are random (seed {settings.seed}).")
-        if checkpoint:
-            _apply(checkpoint, built, source)
-        built.module.eval()
-        how = _preprocessing(built, settings)
         class_names = given_names or built.class_names
         if given_names or checkpoint or len(class_names) == 1:
             class_names = _checked_names(built, how, given_names, checkpoint)
@@ -115,7 +140,8 @@ def _load(settings: Settings, weights: str, is_fallback: bool) -> LoadedModel:
         weights=Weights(
             source=built.published if published else weights,
             fallback=is_fallback,
-            digest=_digest(built.module),
+            # A frozen program keeps its weights among its code.
+            digest=checkpoint.sha256 if checkpoint and source == "file" else _digest(built.module),
             file_sha256=checkpoint.sha256 if checkpoint else None,
         ),
         notes=built.notes,
@@ -126,28 +152,76 @@ def _load(settings: Settings, weights: str, is_fallback: bool) -> LoadedModel:
     )
 
 
+def _build(
+    source: str, name: str, options: BuildOptions, transform: Behaviour | None
+) -> tuple[SourceModel, Preprocessing]:
+    settings, checkpoint = options.settings, options.checkpoint
+    remedy = "Check --model-arg; -v shows where." if settings.model_arg else "-v shows where."
+    with reported_as(f"Cannot load {settings.model}", remedy):
+        built = _SOURCES[source](name, options)
+    if checkpoint and source != "file":
+        built.notes += fitting.load_into(
+            built.module, checkpoint, _remedy(source, checkpoint), source == "py"
+        )
+    if checkpoint:
+        _follow(checkpoint, built, settings)
+    built.module.eval()
+    how = _preprocessing(built, settings, transform)
+    built.module, notes = built.finish(built.module, how.shape)
+    built.notes += notes
+    return built, how
+
+
+def _build_for_whole_model(
+    source: str, name: str, options: BuildOptions, transform: Behaviour | None
+) -> tuple[str, SourceModel, Preprocessing]:
+    """--weights names a whole model. The architecture, which has layers, is used if it is the same."""
+    assert options.checkpoint
+    with suppress(fitting.Misfit):
+        built, how = _build(source, name, options, transform)
+        with suppress(UsageError, RuntimeError):  # one of the two cannot take this size
+            if from_file.computes_the_same(built.module, options.checkpoint, how.shape):
+                return source, built, how
+    warn(
+        f"{options.checkpoint.name} holds a whole model that differs from {options.settings.model}, so it is "
+        "run as it is. Give it to --model, in place of --weights, to be rid of this warning."
+    )
+    return "file", *_build("file", name, options, transform)
+
+
 def _split(model: str) -> tuple[str, str]:
     source, colon, name = model.partition(":")
-    if colon and source in _SOURCES:
+    if colon and source in _SOURCES and source != "file":
         return source, name
     if ".py:" in model or model.endswith(".py"):
         raise UsageError(f"For a model in your own code, write `--model py:{source}:{name or 'FACTORY'}`")
-    if os.path.isfile(model) or Path(model).suffix in (".pt", ".pth", ".ckpt", ".safetensors"):
-        raise UsageError(f"--model names the architecture. Try `--model resnet18` with `--weights {model}`")
+    if os.path.isfile(os.path.expanduser(model)) and model.lower() not in from_torchvision.names():
+        return "file", model
+    if Path(model).suffix in (".pt", ".pt2", ".pth", ".ckpt", ".safetensors"):
+        raise UsageError(
+            f"There is no file {model}. A whole model goes to --model; for a checkpoint, "
+            f"try `--model resnet18` with `--weights {model}`"
+        )
     if "/" in model and not colon:
         raise UsageError(f"For a Hugging Face model or folder, write `--model hf:{model}`")
     return "torchvision", model
 
 
-def _find_checkpoint(weights: str, has_named_weights: bool) -> tuple[str, Checkpoint | None]:
-    if weights in ("auto", "random"):
+def _find_checkpoint(settings: Settings, source: str, weights: str) -> tuple[str, Checkpoint | None]:
+    if source == "file":
+        if settings.weights != "auto" or settings.model_arg:
+            raise UsageError(
+                "A file given to --model is the whole model. Leave out --weights and --model-arg."
+            )
+        weights = settings.model
+    elif weights in ("auto", "random"):
         return weights, None
-    if weights.startswith("hf:"):
-        return weights, hub.read_hub_checkpoint(weights.removeprefix("hf:"))
+    elif weights.startswith("hf:"):
+        return weights, hub.read_hub_checkpoint(weights.removeprefix("hf:"), settings.trust_pickle)
     path = Path(os.path.abspath(os.path.expanduser(weights)))
-    if has_named_weights and not (os.path.exists(path) or path.suffix.islower() or "/" in weights):
-        return weights, None
-    return str(path), read_checkpoint(path)
+    if source == "torchvision" and not (os.path.exists(path) or path.suffix.islower() or "/" in weights):
+        return weights, None  # the name of published weights
+    return str(path), read_checkpoint(path, settings.trust_pickle)
 
 
 def _draw_zero_heads(model: nn.Module) -> None:
@@ -157,33 +231,67 @@ def _draw_zero_heads(model: nn.Module) -> None:
             layer.reset_parameters()
 
 
-def _apply(checkpoint: Checkpoint, built: SourceModel, source: str) -> None:
-    remedy = {
-        "py": "Make the factory build the architecture that was trained.",
-        "hf": "For a folder from save_pretrained use `--model hf:FOLDER`; otherwise py:FILE.py:FACTORY.",
-    }.get(
-        source, "Check --model. If the architecture was changed, build it with `--model py:FILE.py:FACTORY`."
-    )
-    built.notes += fitting.load_into(built.module, checkpoint, remedy)
-    built.preprocessing_is_a_guess = checkpoint.preprocessing is None
+def _remedy(source: str, checkpoint: Checkpoint) -> str:
+    if source == "py":
+        return "Make the factory build the architecture that was trained."
+    if source == "hf":
+        return "For a folder from save_pretrained use `--model hf:FOLDER`; otherwise py:FILE.py:FACTORY."
+    trained = checkpoint.training.timm_model
+    check = f"It was trained as `--model timm:{trained}`." if trained else "Check --model."
+    return f"{check} If the architecture was changed, give --model-arg, or `--model py:FILE.py:FACTORY`."
+
+
+def _follow(checkpoint: Checkpoint, built: SourceModel, settings: Settings) -> None:
+    """Takes up what the checkpoint says of its preprocessing."""
+    training = checkpoint.training
     if checkpoint.preprocessing:
         built.preprocessing = checkpoint.preprocessing
     elif fitting.has_cifar_stem(built.module):
         built.preprocessing = preprocessing.CIFAR
+    built.preprocessing_is_a_guess = not (
+        checkpoint.preprocessing or training.is_complete_for(settings.model)
+    )
+    if training != Training():
+        built.preprocessing = training.applied_to(built.preprocessing)
+        built.notes.append("The preprocessing follows what the checkpoint records of its training.")
+    if training.steps and not settings.transform:
+        warn(f"The model was tested with {first_few(training.steps)}, which only --transform can repeat.")
+    unset = [f"{key}={value}" for key, value in training.arguments.items() if key not in settings.model_arg]
+    if unset and settings.model.startswith("timm:"):
+        warn(f"The model was trained with {first_few(unset)}. Give each as --model-arg to build it alike.")
 
 
-def _preprocessing(built: SourceModel, settings: Settings) -> Preprocessing:
-    stem = fitting.first_convolution(built.module)
-    grey = stem is not None and stem.in_channels == 1
-    how = preprocessing.greyed(built.preprocessing) if grey else built.preprocessing
+def _preprocessing(built: SourceModel, settings: Settings, transform: Behaviour | None) -> Preprocessing:
+    if transform:
+        if not transform.mean and not (settings.mean and settings.std):
+            built.notes.append("The transform gives 8-bit pixels; assumed the model's mean and std for them.")
+        return preprocessing.with_transform(built.preprocessing, settings, transform)
+    how = preprocessing.with_channels(built.preprocessing, _channels(built, settings))
     how = preprocessing.with_settings(how, settings)
-    if settings.resize and settings.fit != "crop":
-        built.notes.append(f"--resize has no effect with --fit {settings.fit}.")
+    for flag, value, fit in (("resize", settings.resize, "crop"), ("pad-colour", settings.pad_colour, "pad")):
+        if value and settings.fit != fit:
+            built.notes.append(f"--{flag} has no effect with --fit {settings.fit}.")
     if built.preprocessing_is_a_guess and not (settings.input_size and settings.mean and settings.std):
         built.notes.append(
-            "The preprocessing is assumed. If training differed, set --input-size, --resize, --mean, --std."
+            "The preprocessing is assumed. If training differed, give its own function as --transform, "
+            "or set --input-size, --resize, --mean, --std."
         )
     return how
+
+
+def _channels(built: SourceModel, settings: Settings) -> int:
+    """The first convolution's may not be the input's, so where there is a choice the model is tried."""
+    usual, stem = len(built.preprocessing.mean), fitting.stem_channels(built.module)
+    if stem == 1:
+        return 1
+    given = [count for count in map(len, (settings.mean, settings.std)) if count not in (0, 1, 3)]
+    choices = list(dict.fromkeys(filter(None, [*given, usual, stem, 1 if settings.grey else None])))
+    size = settings.input_size or built.preprocessing.input_size
+    for channels in choices if len(choices) > 1 else ():
+        with suppress(Exception):
+            built.module(torch.zeros(1, channels, size[0], size[-1]))
+            return channels
+    return stem if stem and stem in given else usual
 
 
 def _checked_names(

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import threading
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +12,14 @@ from PIL import Image
 from saliency_cli.batch.items import Item, RunSetup
 from saliency_cli.errors import ImageError
 from saliency_cli.imaging.decode import Decoder
-from saliency_cli.imaging.geometry import Placement, model_input, place, within
+from saliency_cli.imaging.geometry import Placement, within
+from saliency_cli.imaging.prepare import prepare
+from saliency_cli.imaging.transform import Transform, read_transform
 
 # A 12-megapixel photo halves to 2016, and JPEG decodes at half scale for a fraction of the cost.
 _KEEP_LONGER = 2000
 _DEFAULT_MAX_SIZE = 2048
+_one_import = threading.Lock()
 
 
 class Stamp(NamedTuple):
@@ -28,7 +33,7 @@ class Stamp(NamedTuple):
 class LoadedImage(NamedTuple):
     item: Item
     stamp: Stamp
-    model_input: np.ndarray
+    model_input: np.ndarray  # uint8 (H, W, C) to be normalised, or float32 (C, H, W) that is finished
     picture: Image.Image
     placement: Placement
     flags: tuple[str, ...]
@@ -44,7 +49,13 @@ def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
     settings, how = setup.settings, setup.card.preprocessing
     # Up to the default, --max-size has no say in the reduction, and so none in the maps.
     keep = _KEEP_LONGER if 0 < settings.max_size <= _DEFAULT_MAX_SIZE else settings.max_size
-    decoder = Decoder(settings.max_pixels, settings.icc, keep, 2 * max(*how.resize, *how.input_size))
+    transform = None
+    if settings.transform:
+        with _one_import:
+            transform, keep = _transform(settings.transform, settings.grey, how.transform), 0
+    decoder = Decoder(
+        settings.max_pixels, settings.icc, keep, 2 * max(*how.resize, *how.input_size), how.bands
+    )
     stamp = Stamp()
     try:
         with open(item.source, "rb") as file:
@@ -52,12 +63,18 @@ def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
             stamp = Stamp(hashlib.file_digest(file, "sha256").hexdigest(), status.st_size, status.st_mtime_ns)
             file.seek(0)
             photo = decoder.decode(file)
+        model_input, picture, placement, flags = prepare(photo, how, transform)
     except OSError as error:
         return FailedImage(item, stamp, ImageError("unreadable", f"Cannot read it: {error.strerror}."))
     except ImageError as error:
         return FailedImage(item, stamp, ImageError(error.code, error.message))  # without its frames' pixels
-    placement = place(photo.size, how)
-    picture, size = photo.image, within(photo.size, settings.max_size)
+    size = within(placement.photo, settings.max_size)
     if picture.size != size:
         picture = picture.resize(size, Image.Resampling.BILINEAR)
-    return LoadedImage(item, stamp, model_input(photo.image, placement, how), picture, placement, photo.flags)
+    return LoadedImage(item, stamp, model_input, picture, placement, flags)
+
+
+@lru_cache(maxsize=1)
+def _transform(location: str, grey: bool, identity: str | None) -> Transform:
+    """Once in each process, and again if a later run's card says that it has changed."""
+    return read_transform(location, grey)

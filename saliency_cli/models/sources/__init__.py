@@ -1,5 +1,6 @@
 """Where models come from. Each source has a `build(name, request) -> SourceModel`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,3 +29,8 @@ class SourceModel:
     notes: list[str] = field(default_factory=list)
     libraries: tuple[str, ...] = ()
     import_paths: list[str] = field(default_factory=list)
+    # Given the module with its weights, and the shape of one input: the module to use, and further notes.
+    finish: Callable[[nn.Module, tuple[int, ...]], tuple[nn.Module, list[str]]] = lambda module, _: (
+        module,
+        [],
+    )

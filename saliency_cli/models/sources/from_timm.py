@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from saliency_cli.errors import UsageError, import_extra, nearest
 from saliency_cli.inputs.classes import names_from_data
 from saliency_cli.models import hub
 from saliency_cli.models.checkpoints import INDEX_SUFFIX, read_checkpoint
 from saliency_cli.models.preprocessing import from_timm_config
+from saliency_cli.models.recorded import Training
 from saliency_cli.models.sources import BuildOptions, SourceModel
 
 
@@ -60,8 +63,10 @@ def _create(
         if path.name.endswith(INDEX_SUFFIX):  # timm reads no shards
             overlay["state_dict"] = dict(read_checkpoint(path).tensors())
         options["pretrained_cfg_overlay"] = overlay
-    if (size := request.settings.input_size) and config.get("fixed_input_size"):
+    training = request.checkpoint.training if request.checkpoint else Training()
+    if (size := request.settings.input_size or training.input_size) and config.get("fixed_input_size"):
         options["img_size"] = size[0] if size[0] == size[-1] else size
+    options |= training.timm_options | request.settings.model_arg
     module = timm.create_model(name, pretrained=request.published is not None, **options)
     config = module.pretrained_cfg
     config.pop("state_dict", None)  # or every copy of the model would carry the weights twice
@@ -71,6 +76,8 @@ def _create(
     elif subset := timm.data.infer_imagenet_subset(module):
         info = timm.data.ImageNetInfo(subset)
         class_names = [info.index_to_description(index) for index in range(info.num_classes())]
+    if size := request.settings.model_arg.get("img_size") or training.input_size:
+        config = {**config, "input_size": (3, *np.broadcast_to(size, 2).tolist())}
     built = SourceModel(module, from_timm_config(config), class_names, libraries=("timm",))
     if config.get("crop_mode") == "border":
         built.notes.append("timm pads photos for this model. `--fit pad` does the same.")

@@ -39,8 +39,12 @@ def build(name: str, request: BuildOptions) -> SourceModel:
             f"Use `--weights {choices.DEFAULT.name}`"
         )
     path = download.fetch(weights.url)
-    with reported_as(f"{path} is damaged", "Delete it and run again."):
-        module = models.get_model(name, weights=weights, progress=False)
+    arguments = request.settings.model_arg
+    problem, remedy = f"{path} is damaged", "Delete it and run again."
+    if arguments:
+        problem, remedy = f"Cannot build {name} with its published weights", "Check --model-arg."
+    with reported_as(problem, remedy):
+        module = models.get_model(name, weights=weights, progress=False, **arguments)
     return SourceModel(
         module, _preprocessing(weights), list(weights.meta["categories"]), published=weights.name
     )
@@ -65,7 +69,7 @@ def _bare(name: str, oldest: Any, request: BuildOptions) -> SourceModel:
         options = {"aux_logits": has_aux, "transform_input": rescales, "init_weights": False}
         if rescales:
             notes.append("Assumed transform_input=True, as when fine-tuning torchvision's weights.")
-    module = models.get_model(name, **options)
+    module = models.get_model(name, **options | request.settings.model_arg)
     return SourceModel(module, how, list(oldest.meta["categories"]), notes=notes)
 
 

@@ -28,6 +28,8 @@ def build(name: str, request: BuildOptions) -> SourceModel:
         raise SaliencyError(f"{repo} has no config.json. Give the folder that save_pretrained wrote.")
     if "architecture" in saved and "model_type" not in saved:
         return from_timm.build_from_repo(repo, request)
+    if request.settings.model_arg:
+        raise UsageError("A transformers model takes no --model-arg. Edit the config.json in its folder.")
     transformers = import_extra("transformers", "hf")
     with _quiet(transformers):
         if saved.get("model_type") not in transformers.CONFIG_MAPPING:

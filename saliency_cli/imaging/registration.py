@@ -1,0 +1,168 @@
+"""Finding what part of a photo lies where in the output of a function that we cannot see into.
+
+The test pattern has stripes of irregular widths across and down, like two bar codes. Only the places of their
+edges are read, so it does not matter what the function does to colours and contrast.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from saliency_cli.imaging.geometry import Placement, Size
+
+_DARK, _LIGHT = 40, 215
+_STRIPE, _FEWEST_STRIPES = 8, 9  # pixels of the output, if it shows the whole photo
+_FINENESS = (1, 2, 0.4, 4, 10, 30)  # coarser suits much padding, and finer a small crop
+_FEWEST_EDGES = 5
+_CONVINCING_EDGES = 16  # fewer can match by chance, and a second pattern must confirm them
+_TOLERANCE = 0.75  # pixels of the output
+_ROWS_READ = 32
+_COMPARED_SIDE = 48
+_LEAST_EXPLAINED = 0.5
+
+
+class _Line(NamedTuple):
+    """Along one axis of the output, a place is `slope` times that along the photo's `axis`, plus `offset`."""
+
+    error: float
+    axis: int
+    slope: float
+    offset: float
+    edges: int
+
+    def is_like(self, other: "_Line", length: int) -> bool:
+        ends = np.array([0, length])
+        theirs = other.slope * (ends - self.offset) / self.slope + other.offset
+        return self.axis == other.axis and np.abs(theirs - ends).max() <= 2 * _TOLERANCE
+
+
+def _pattern(size: Size, stripes: float, seed: int) -> tuple[Image.Image, list[np.ndarray]]:
+    """The picture, and its edges across and down."""
+    edges, draws = [], np.random.default_rng(seed)
+    for axis, side in enumerate(size):
+        widths = draws.uniform(1, 2.2, max(2, min(round(stripes), side // 3)))
+        edges.append(np.round(widths.cumsum() * side / widths.sum())[:-1])
+    across, down = (
+        (np.searchsorted(at, np.arange(side), "right") % 2).astype(bool)
+        for at, side in zip(edges, size, strict=True)
+    )
+    levels = np.where(down[:, None] ^ across, np.uint8(_LIGHT), np.uint8(_DARK))
+    return Image.fromarray(levels).convert("RGB"), edges
+
+
+def measure(function: Callable[[Image.Image], np.ndarray], photo: Size, output: Size) -> Placement | None:
+    """`function` gives (C, H, W). None unless it only crops, resizes, pads, mirrors and turns by quarters."""
+
+    @cache
+    def candidates(fineness: float, seed: int) -> list[list[_Line]]:
+        image, codes = _pattern(photo, fineness * max(min(output) / _STRIPE, _FEWEST_STRIPES), seed)
+        planes = function(image)
+        plane = planes[planes[:, ::3, ::3].std((1, 2)).argmax()].astype(np.float32)
+        return [sorted(_lines(_edges(rows), codes, rows.shape[1])) for rows in (plane, plane.T)]
+
+    def confirmed(fineness: float, axis: int) -> _Line | None:
+        for line in candidates(fineness, 0)[axis]:
+            if line.edges >= _CONVINCING_EDGES:
+                return line
+            if any(line.is_like(other, output[axis]) for other in candidates(fineness, 1)[axis]):
+                return line
+        return None
+
+    lines: list[_Line | None] = [None, None]
+    for fineness in _FINENESS:
+        lines = [line or confirmed(fineness, axis) for axis, line in enumerate(lines)]
+        across, down = lines
+        if across and down:
+            return _placement(across, down, photo, output) if across.axis != down.axis else None
+    return None
+
+
+def _edges(rows: np.ndarray) -> np.ndarray:
+    """Where the stripes change along the rows, to a fraction of a pixel."""
+    steps = np.diff(rows)
+    steps = steps[np.argsort((steps**2).sum(1))[-_ROWS_READ:]]  # padding has none
+    if not steps.any() or not np.isfinite(steps).all():
+        return np.empty(0)
+    profile = np.linalg.svd(steps, full_matrices=False)[2][0]  # what the rows share, whatever their sign
+    signs = np.sign(profile) * (np.abs(profile) > 0.05 * np.abs(profile).max())
+    run = np.concatenate([[0], np.cumsum(signs[1:] != signs[:-1])])
+    weights = profile * signs
+    heights, moments = np.bincount(run, weights), np.bincount(run, weights * np.arange(1, len(run) + 1))
+    is_edge = heights > 0.4 * np.median(heights[heights > 0.25 * heights.max()])
+    is_edge[[0, -1]] = False  # these may be cut off
+    return moments[is_edge] / heights[is_edge]
+
+
+def _lines(seen: np.ndarray, codes: list[np.ndarray], length: int) -> Iterator[_Line]:
+    """Each way in which the edges seen are a run of one code's. Any beyond its ends belong to padding."""
+    count = min(max(len(seen) // 2, _FEWEST_EDGES - 1), 8)
+    first = (len(seen) - count) // 2
+    for axis, code in enumerate(codes):
+        for known in (code, code[::-1]) if min(len(seen), len(code)) >= max(count, _FEWEST_EDGES) else ():
+            _, _, misses = _fit(sliding_window_view(known, count), seen[first : first + count])
+            for start in np.argsort(misses)[:5]:
+                places = np.arange(len(known)) - start + first
+                paired = (places >= 0) & (places < len(seen))
+                slope, offset, miss = _fit(known[paired], seen[places[paired]])
+                unseen, margin = slope * known[~paired] + offset, np.diff(seen).min() + 1
+                is_whole = not ((unseen > margin) & (unseen < length - margin)).any()
+                if miss <= _TOLERANCE and is_whole and (edges := int(paired.sum())) >= _FEWEST_EDGES:
+                    yield _Line((miss + 0.05) / edges, axis, float(slope), float(offset), edges)
+
+
+def _fit(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The slope, offset and largest miss of the best line, for each row of x."""
+    dx, dy = x - x.mean(-1, keepdims=True), y - y.mean()
+    slope = (dx * dy).sum(-1) / (dx * dx).sum(-1)
+    return slope, y.mean() - slope * x.mean(-1), np.abs(slope[..., None] * dx - dy).max(-1)
+
+
+def _placement(across: _Line, down: _Line, photo: Size, output: Size) -> Placement:
+    scaled, starts, ends, mirrored = [], [], [], []
+    for line, length in sorted(zip((across, down), output, strict=True), key=lambda pair: pair[0].axis):
+        side, centre = photo[line.axis], (length / 2 - line.offset) / line.slope
+        scaled.append(max(1, round(abs(line.slope) * side)))
+        starts.append(round(centre * scaled[-1] / side - length / 2))
+        ends.append(starts[-1] + length)
+        mirrored.append(line.slope < 0)
+    window = (starts[0], starts[1], ends[0], ends[1])
+    return Placement(photo, (scaled[0], scaled[1]), window, (mirrored[0], mirrored[1]), across.axis == 1)
+
+
+def shows(planes: np.ndarray, photo: Image.Image, placement: Placement) -> bool:
+    """Whether (C, H, W) values on a scale of 0 to 1 have their edges where that part of the photo has.
+
+    A function may crop to what it finds in each photo, and no test pattern can tell that.
+    """
+    return explained(planes, photo, placement) >= _LEAST_EXPLAINED
+
+
+def explained(planes: np.ndarray, photo: Image.Image, placement: Placement) -> float:
+    """The largest share of a plane's gradients that some mixture of the photo's colours accounts for."""
+    left, top, right, bottom = placement.seen
+    size = (min(right - left, _COMPARED_SIDE), min(bottom - top, _COMPARED_SIDE))
+    if min(size) < 4:
+        return 1
+    small = photo.resize(size, Image.Resampling.BILINEAR, placement.seen_in(photo.size), reducing_gap=3)
+    x, y = placement.window[:2]
+    planes = placement.upright(planes)[:4, top - y : bottom - y, left - x : right - x].astype(np.float32)
+    resized = [np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR)) for plane in planes]
+    theirs, ours = _gradients(np.dstack(resized)), _gradients(np.asarray(small) / 255)
+    their_strength, our_strength = np.abs(theirs).max(1), np.abs(ours).max(1)
+    if min(their_strength.max(), our_strength.max()) < 1.5 / 255:  # a flat picture has nothing to misplace
+        return float(max(their_strength.max(), our_strength.max()) < 8 / 255)
+    # Weighted so that a few strong edges, such as a mask's, do not decide.
+    strength = np.maximum(their_strength / theirs.std(), our_strength / ours.std())
+    theirs, ours = theirs / (1 + strength[:, None]), ours / (1 + strength[:, None])
+    misses = theirs - ours @ np.linalg.lstsq(ours, theirs, rcond=1e-3)[0]
+    totals = (theirs**2).sum(0)
+    return float(1 - ((misses**2).sum(0)[totals > 0] / totals[totals > 0]).min())
+
+
+def _gradients(pixels: np.ndarray) -> np.ndarray:
+    inner = pixels[1:-1, 1:-1]  # the rim may be blended with padding
+    return np.concatenate([np.diff(inner, axis=axis).reshape(-1, pixels.shape[2]) for axis in (0, 1)])

@@ -1,0 +1,135 @@
+"""What a file from torch.save, torch.jit.save or torch.export.save holds. Only a trusted file's code runs."""
+
+import pickle
+import sys
+import warnings
+import zipfile
+from collections import OrderedDict
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch._weights_only_unpickler import get_globals_in_pkl
+
+from saliency_cli.errors import SaliencyError, gist
+from saliency_cli.usercode import make_importable
+
+_TORCHSCRIPT, _EXPORTED = "a TorchScript program", "a torch.export program"
+_PROGRAMS = {
+    "constants.pkl": _TORCHSCRIPT,
+    "archive_format": _EXPORTED,
+    "serialized_exported_program.json": _EXPORTED,
+}
+_LEGACY_PICKLES = 4  # before torch 1.6: a magic number, a version, the system, and then the data
+
+
+def unpickle(path: Path, trusted: bool) -> Any:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise SaliencyError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
+    is_pickle = start.startswith((b"PK", b"\x80"))
+    try:
+        if start[8:9] == b"{":
+            return safetensors.torch.load_file(path)
+        program = _program_kind(path)
+        if program and not trusted:
+            raise SaliencyError(
+                f"{path} is {program}, which can run any code. If you trust it, add --trust-pickle."
+            )
+        with warnings.catch_warnings(action="ignore"):
+            return _running_code(path, program) if trusted and is_pickle else _without_code(path)
+    except SaliencyError:
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and is_pickle and not trusted:
+            raise untrusted(path, "holds objects that cannot be read without running code") from error
+        reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({gist(error)})"
+        raise SaliencyError(
+            f"{path} is damaged, or is not a PyTorch or safetensors checkpoint{reason}. Copy it again."
+        ) from error
+
+
+def untrusted(path: Path, why: str, place: str = "") -> SaliencyError:
+    return SaliencyError(
+        f"{path} {why}. If you trust it, add --trust-pickle, or convert it:\n"
+        f"  model = torch.load({str(path)!r}, map_location='cpu', weights_only=False){place}\n"
+        "  torch.save(model.state_dict(), 'weights.pt')"
+    )
+
+
+def _program_kind(path: Path) -> str | None:
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        names = {name.rpartition("/")[2] for name in archive.namelist()}
+    return next((kind for name, kind in _PROGRAMS.items() if name in names), None)
+
+
+def import_paths(path: Path) -> list[str]:
+    """Where a pickled model's classes are looked for, besides the installed packages."""
+    return [str(Path.cwd()), str(path.parent)]
+
+
+def _running_code(path: Path, program: str | None) -> Any:
+    for folder in import_paths(path):
+        make_importable(folder)
+    try:
+        with path.open("rb") as file, redirect_stdout(sys.stderr):
+            if program == _TORCHSCRIPT:
+                return torch.jit.load(file, map_location="cpu")
+            if program == _EXPORTED:
+                return torch.export.load(file)
+            return torch.load(file, map_location="cpu", weights_only=False)
+    except (ImportError, AttributeError) as error:
+        with suppress(Exception):  # what is missing may be only a hyperparameter's class
+            if not holds_module(data := _without_code(path)):
+                return data
+        raise SaliencyError(
+            f"{path} needs code that is not here ({gist(error)}). Run this in the training code's folder. "
+            "If the training script itself defined the class, save model.state_dict() there, "
+            "and use `--model py:FILE.py:FACTORY`"
+        ) from error
+
+
+def holds_module(data: Any) -> bool:
+    """Whether a pickled model's stand-in is the data, or one of its values."""
+    return any(map(is_module, [data, *(data.values() if isinstance(data, dict) else ())]))
+
+
+def is_module(value: Any) -> bool:
+    return hasattr(value, "_modules")
+
+
+def _without_code(path: Path) -> Any:
+    stand_ins = [(_StandInDict if name.lower().endswith("dict") else _StandIn, name) for name in _named(path)]
+    # Given a path, torch would choose the format by its suffix.
+    with torch.serialization.safe_globals([*stand_ins]), path.open("rb") as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _named(path: Path) -> list[str]:
+    """The classes and functions that the file names. torch keeps to its own for those that it knows."""
+    with path.open("rb") as file:
+        if file.read(2) == b"PK":
+            return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        file.seek(0)
+        return [name for _ in range(_LEGACY_PICKLES) for name in get_globals_in_pkl(file)]
+
+
+class _StandIn:
+    """Takes the place of a hyperparameter's class (Namespace, Path, NumPy), which is never imported."""
+
+    def __new__(cls, *args: Any) -> Any:
+        # A plain object is made without arguments, and the unpickler can fill an OrderedDict like one.
+        return super().__new__(cls) if args else OrderedDict()
+
+    def __setstate__(self, state: Any) -> None:
+        """Dropped: only tensors and plain values are wanted."""
+
+
+class _StandInDict:
+    def __new__(cls, *args: Any) -> Any:
+        return OrderedDict()

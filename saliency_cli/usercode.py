@@ -1,0 +1,70 @@
+"""Running the user's own Python, named as FILE.py:NAME or MODULE:NAME."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+from saliency_cli.errors import SaliencyError, UsageError, nearest
+
+
+def make_importable(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+
+
+@dataclass(frozen=True)
+class UserCode:
+    source: str
+    name: str
+    path: Path | None  # None for a module
+
+    @classmethod
+    def at(cls, source: str, name: str, given_to: str) -> Self:
+        path = Path(source).expanduser().resolve() if source.endswith(".py") else None
+        if path and not path.is_file():
+            raise UsageError(f"There is no file {source}. Check the path after {given_to}.")
+        return cls(source, name, path)
+
+    @property
+    def folder(self) -> str:
+        return str(self.path.parent if self.path else Path.cwd())
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        make_importable(self.folder)  # as when Python runs the file, so that it finds its neighbours
+        try:
+            with redirect_stdout(sys.stderr):  # stdout belongs to --json
+                yield
+        except SystemExit as error:
+            raise SaliencyError(
+                f"{self.source} exits when it is imported. "
+                "Put its script part under: if __name__ == '__main__':"
+            ) from error
+
+    def load(self) -> Any:
+        with self.running():
+            code = _run_file(self.path) if self.path else importlib.import_module(self.source)
+        if not hasattr(code, self.name):
+            raise UsageError(f"{self.source} has no {self.name!r}.{nearest(self.name, vars(code))}")
+        return getattr(code, self.name)
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Under its own name, by which other processes can import it too, unless that name is taken."""
+    taken = sys.modules.get(path.stem)
+    is_free = taken is None or getattr(taken, "__file__", None) == str(path)
+    name = path.stem if is_free and "." not in path.stem else f"{path.stem.replace('.', '_')}_factory"
+    code = sys.modules[name] = ModuleType(name)
+    code.__file__ = str(path)
+    try:  # from the source: cached bytecode misses an edit made within the same second
+        exec(compile(path.read_bytes(), path, "exec"), vars(code))
+    finally:
+        if name != path.stem:
+            del sys.modules[name]
+    return code
