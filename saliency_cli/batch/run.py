@@ -1,7 +1,10 @@
 """`saliency run`: work out what the output folder still lacks, and make it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
+from saliency_cli.batch.auto import resolved
 from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
 from saliency_cli.batch.progress import Progress
 from saliency_cli.batch.resume import conflicts
@@ -10,7 +13,6 @@ from saliency_cli.batch.resume.plan import plan
 from saliency_cli.batch.session import Session, open_session
 from saliency_cli.batch.summary import Summary
 from saliency_cli.errors import UsageError, warn
-from saliency_cli.imaging.render import palette
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths
 from saliency_cli.store.card import ModelCard
@@ -28,7 +30,8 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
         if recorded and conflicts.same_model_without_loading(settings, recorded):
             card = recorded.card
         else:
-            card = _open_model(session, recorded)
+            card = _open_model(session, recorded, summary.images)
+        settings, summary.auto = resolved(settings, card, recorded)
         if found := conflicts.check(settings, card, recorded, manifest):
             lost = conflicts.loss(found, manifest)
             warn(
@@ -42,16 +45,17 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
             return summary
 
         if moved:
-            manifest.append(moved)
+            manifest.append(record.line() for record in moved)
         if items:
-            card = card if session.stages else _open_model(session, recorded)
+            card = card if session.stages else _open_model(session, recorded, len(items))
             _process(session, items, RunSetup.of(settings, card), recorded, manifest)
+        report = _start_report(session, changed=bool(items))
         asked = (
             manifest.select(key, settings.methods, setup.targets_for(labels.truth.get(key)))
             for key in with_targets
         )
         summary.tally(asked, len(card.classes))
-        _report(session, changed=bool(items))
+        summary.files = list(map(str, report()))
     return summary
 
 
@@ -65,11 +69,10 @@ def _read_run_file(session: Session) -> RunFile | None:
     return recorded
 
 
-def _open_model(session: Session, recorded: RunFile | None) -> ModelCard:
+def _open_model(session: Session, recorded: RunFile | None, images: int) -> ModelCard:
     settings = session.settings
-    palette(settings.colormap)  # a mistyped name should not wait for torch
     everything = [Pending(method, "", settings.save, settings.metric) for method in settings.methods]
-    return session.open_model(request_for(settings, everything), recorded)
+    return session.open_model(request_for(settings, everything), images, recorded)
 
 
 def _process(
@@ -81,14 +84,18 @@ def _process(
     options = (recorded.options if recorded else {}) | conflicts.options_in_use(settings)
     run_file = RunFile(settings.as_json(), setup.card, options, session.summary.warnings)
     run_file.write(session.folder)
-    session.process(items, setup, lambda outcome: commit(outcome.records, manifest, settings))
+    session.process(items, setup, lambda outcome: commit(outcome.lines, manifest, settings))
     run_file.write(session.folder)  # again, with the warnings that came up
 
 
-def _report(session: Session, changed: bool) -> None:
-    if session.settings.report:
-        from saliency_cli.report.build import build_report
+def _start_report(session: Session, changed: bool) -> Callable[[], list[Path]]:
+    """Returns a function that gives the report's files. A worker, if there is one, makes them meanwhile."""
+    if not session.settings.report:
+        if changed and session.folder.has(paths.REPORT):
+            warn(f"{paths.REPORT} is now out of date. Rebuild it: saliency report {session.settings.output}")
+        return list
+    if changed and session.workers:
+        return session.workers.report()
+    from saliency_cli.report.build import build_report
 
-        session.summary.files = [str(build_report(session.folder)), str(session.folder.root / paths.RESULTS)]
-    elif changed and session.folder.has(paths.REPORT):
-        warn(f"{paths.REPORT} is now out of date. Rebuild it: saliency report {session.settings.output}")
+    return partial(build_report, session.folder)

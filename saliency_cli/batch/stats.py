@@ -32,7 +32,7 @@ def stats(settings: Settings, progress: Progress | None = None) -> Summary:
     # A config file may be shared with `run`, whose other keys do not apply here.
     with open_session(settings.replace(ray=None, dry_run=False, report=False), progress) as session:
         summary, folder, found = session.summary, session.folder, session.found
-        setup = RunSetup.of(session.settings, session.open_model(_REQUEST))
+        setup = RunSetup.of(session.settings, session.open_model(_REQUEST, summary.images))
         truth = session.read_labels(setup.card).truth
         keys = [key for key in found.keys if setup.targets_for(truth.get(key))]
         items = [Item(key, found.source(key), _REQUEST, truth=truth.get(key)) for key in keys]
@@ -54,10 +54,10 @@ def stats(settings: Settings, progress: Progress | None = None) -> Summary:
             reasons = "".join(f" {image}: {message}" for image, _, message in snapshot.failures[:1])
             raise SaliencyError(f"No image could be used, so there are no statistics.{reasons}")
         layers = snapshot.totals.tables()
-        folder.write(paths.CHANNELS, _as_csv(layers))
+        table = folder.write_table(paths.CHANNELS, lambda file: file.write(_as_csv(layers)))
         folder.write(paths.CHANNEL_PLOT, channel_plot(layers))
         snapshot.discard()
-        summary.files = [str(folder.root / name) for name in (paths.CHANNELS, paths.CHANNEL_PLOT)]
+        summary.files = [str(table), str(folder.root / paths.CHANNEL_PLOT)]
     return summary
 
 
