@@ -65,7 +65,7 @@ def drawn(out, record):
 @pytest.mark.parametrize(
     "expression",
     [
-        "finished(image)",
+        "print('noisy') or finished(image)",
         "finished(image.crop((10, 20, 110, 100)))",
         "finished(ImageOps.pad(image, (64, 64), centering=(0, 1)))",
         "finished(Image.fromarray(np.pad(image, ((0, 30), (10, 40), (0, 0)), 'reflect')))",

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from torch import nn
@@ -152,6 +153,20 @@ def test_an_exported_softmax_is_looked_beneath(run, tmp_path):
     path = save("exported", nn.Sequential(net(), nn.Softmax(1)), tmp_path / "model.pt2")
     assert run("--model", path, "--trust-pickle").code == 0
     assert_right(tmp_path / "out", net(), ["gradcam"])
+
+
+def test_an_exported_transformer_has_the_originals_layer_and_attention(run, tmp_path):
+    arguments = {"img_size": 32, "patch_size": 8, "depth": 2}
+    model = timm.create_model("test_vit", **arguments).eval()
+    torch.save(model.state_dict(), tmp_path / "best.pt")
+    original = ["--model", "timm:test_vit", "--weights", tmp_path / "best.pt", "--interpolation", "bilinear"]
+    original += [f"--model-arg={key}={value}" for key, value in arguments.items()]
+    exported = ["--model", save("dynamic", model, tmp_path / "model.pt2"), "--trust-pickle"]
+    for name, flags in (("a", original), ("b", exported)):
+        assert "blocks.1.norm1" in run(*flags, "-m", "gradcam,rollout", "-o", tmp_path / name).err
+    for record in records(tmp_path / "a").values():
+        expected, got = (np.load(tmp_path / name / record["files"]["raw"]) for name in "ab")
+        np.testing.assert_allclose(got, expected, atol=1e-4 * expected.max())
 
 
 def test_an_exported_program_knows_its_input_size(saliency, run, tmp_path):

@@ -43,7 +43,7 @@ class _Line(NamedTuple):
 def _pattern(size: Size, stripes: float, seed: int) -> tuple[Image.Image, list[np.ndarray]]:
     """The picture, and its edges across and down."""
     edges, draws = [], np.random.default_rng(seed)
-    for axis, side in enumerate(size):
+    for side in size:
         widths = draws.uniform(1, 2.2, max(2, min(round(stripes), side // 3)))
         edges.append(np.round(widths.cumsum() * side / widths.sum())[:-1])
     across, down = (
