@@ -73,12 +73,16 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
         return [_anchored(key, item, folder) for item in value]
     if not isinstance(value, str) or not value:
         return value
+    if key == "transform":
+        file, _, name = value.removeprefix("py:").rpartition(":")
+        return f"{beside(file)}:{name}" if file else value
     if key in ("model", "weights") and value.startswith(("py:", "hf:")):
         source, colon, factory = value[3:].rpartition(":") if value[:3] == "py:" else (value[3:], "", "")
         is_path = source.endswith(".py") or (value[:3] == "hf:" and os.path.isdir(beside(source)))
         return f"{value[:3]}{beside(source)}{colon}{factory}" if is_path else value
     is_path = (
         key in ("inputs", "output", "boxes")
+        or (key == "model" and os.path.isfile(beside(value)))
         or (key == "truth" and value != "folders")
         or (key == "classes" and (names_a_file(value) or os.path.isfile(beside(value))))
         or (key == "weights" and (Path(value).suffix.islower() or os.path.isfile(beside(value))))

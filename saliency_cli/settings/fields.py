@@ -53,7 +53,12 @@ class Settings(BaseModel):
     icc: Annotated[bool, About("Inputs", "", "Convert colour profiles to sRGB.", Scope.RESULT)] = True
 
     model: Annotated[v.Text, _model(
-        "NAME", "A torchvision name, timm:NAME, hf:ORG/NAME, hf:FOLDER or py:FILE.py:FACTORY.")] = "resnet18"
+        "NAME", "A torchvision name, timm:NAME, hf:ORG/NAME, hf:FOLDER, py:FILE.py:FACTORY or a file.",
+    )] = "resnet18"
+    model_arg: Annotated[v.ModelArguments, _model(
+        "KEY=VALUE", "An argument of a py: factory or a timm model.")] = Field(default_factory=dict)
+    trust_pickle: Annotated[bool, About(
+        "Model", "", "Load a pickled model, TorchScript or a .pt2 file, which runs the code in it.")] = False
     weights: Annotated[v.Text, _model(
         "SOURCE", "auto, a torchvision weights name, a checkpoint file, hf:ORG/NAME or random.")] = "auto"
     classes: Annotated[v.Classes, _model(
@@ -68,6 +73,14 @@ class Settings(BaseModel):
     std: Annotated[v.Numbers, _model("R,G,B", "Normalisation standard deviation.")] = ()
     fit: Annotated[Literal["crop", "stretch", "pad"], v.ANY_CASE, _model(
         "MODE", "crop (the model's own resize and centre crop), stretch or pad.")] = "crop"
+    pad_colour: Annotated[v.Colour, _model(
+        "COLOUR", "Padding of --fit pad: a name, or R,G,B from 0 to 255. Default: the mean.")] = ()
+    interpolation: Annotated[v.Interpolation | None, _model(
+        "FILTER", "nearest, bilinear, bicubic, lanczos, box or hamming.")] = None
+    bgr: Annotated[bool, _model("", "Give the model blue, green, red, as OpenCV reads them.")] = False
+    grey: Annotated[bool, _model("", "Make photos grey.")] = False
+    transform: Annotated[v.Function, _model(
+        "FILE.py:NAME", "The training code's own function from a PIL image to the model's input.")] = None
 
     method: Annotated[v.Methods, Field(min_length=1), About(
         "Maps", "NAMES", "auto for the best, or see `saliency methods`.", short="-m")] = ("gradcam",)

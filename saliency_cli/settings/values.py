@@ -1,5 +1,7 @@
 """The types of settings. Each accepts a flag's text as well as a TOML or Python value."""
 
+import ast
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,6 +71,49 @@ def options(value: Any) -> dict[str, dict[str, Any]]:
     return catalog.parse_options({name.strip(): text for name, _, text in pairs})
 
 
+def _model_arguments(value: Any) -> dict[str, Any]:
+    """A table, or KEY=VALUE texts. A value is a Python literal, or else text."""
+    if not isinstance(value, Mapping):
+        pairs = [_text(item).partition("=") for item in _listed(value)]
+        if wrong := [key for key, equals, _ in pairs if not (equals and key.strip().isidentifier())]:
+            raise UsageError(f"Expected KEY=VALUE, such as num_classes=2, not {wrong[0]!r}.")
+        value = {key.strip(): _literal(text.strip()) for key, _, text in pairs}
+    try:
+        return json.loads(json.dumps(dict(value), allow_nan=False))  # as run.json will give them back
+    except (TypeError, ValueError):
+        raise UsageError(f"Expected numbers, text and lists of those, not {value!r}.") from None
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.title() if text in ("true", "false") else text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def _function(value: Any) -> str | None:
+    if value is None:
+        return None
+    file, _, name = _text(value).removeprefix("py:").rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise UsageError(f"Expected FILE.py:NAME, such as data.py:val_transform, not {value!r}.")
+    return f"{os.path.abspath(_path(file))}:{name}"
+
+
+def _colour(value: Any) -> tuple[int, ...]:
+    parts = words(value)
+    if all(part.isdecimal() and int(part) <= 255 for part in parts):
+        return tuple(map(int, parts))
+    from PIL import ImageColor
+
+    try:
+        return ImageColor.getrgb(",".join(parts))[:3]
+    except ValueError:
+        raise UsageError(
+            f"Expected a name, #RRGGBB, or whole numbers from 0 to 255, not {value!r}."
+        ) from None
+
+
 def _size(value: Any) -> tuple[int, ...] | None:
     if value is None:
         return None
@@ -112,6 +157,10 @@ Metrics = Annotated[tuple[str, ...], BeforeValidator(_metrics)]
 Targets = Annotated[tuple[str, ...], BeforeValidator(_targets)]
 Classes = Annotated[tuple[str, ...], BeforeValidator(_classes)]
 MethodOptions = Annotated[dict[str, dict[str, Any]], BeforeValidator(options)]
+ModelArguments = Annotated[dict[str, Any], BeforeValidator(_model_arguments)]
+Function = Annotated[str | None, BeforeValidator(_function)]
+Colour = Annotated[tuple[int, ...], BeforeValidator(_colour)]
+Interpolation = Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"], ANY_CASE]
 Size = Annotated[tuple[int, ...] | None, BeforeValidator(_size)]
 GpuChoice = Annotated[Gpus, BeforeValidator(gpus)]
 AutoCount = Annotated[Count, BeforeValidator(count)]
