@@ -11,6 +11,7 @@ from saliency_cli.errors import counted
 _IMAGE_NOTES = {
     "stretched": "had their range stretched to 8 bits",
     "non_finite_pixels": "had NaN or infinite pixels",
+    "drawn_on_input": "could not be traced through the transform, drawn on what the model saw",
     "profile_ignored": "had a colour profile that could not be used",
 }
 

@@ -17,6 +17,7 @@ NO_CLASS = -1
 
 def _details(records: Sequence[Result], photo: str | None) -> dict[str, Any]:
     latest, truth = records[-1], truth_of(records)
+    on_photo = [record for record in records if "drawn_on_input" not in record.flags]
     maps = [
         {
             **record.model_dump(include={"method", "target", "against", "sketch", "flags"}),
@@ -30,7 +31,7 @@ def _details(records: Sequence[Result], photo: str | None) -> dict[str, Any]:
         "photo": photo,
         "size": latest.image_size,
         "box": latest.box,
-        "boxes": next((record.boxes for record in reversed(records) if record.boxes), []),
+        "boxes": next((record.boxes for record in reversed(on_photo) if record.boxes), []),
         "top": latest.top,
         "truthProbability": truth and truth.probability,
         "maps": maps,

@@ -19,6 +19,7 @@ FLAG_MEANINGS = {
     "stretched": "the image's deep samples were stretched to 8 bits",
     "windowed": "the DICOM file's own display window was applied",
     "non_finite_pixels": "the image has NaN or infinite pixels",
+    "drawn_on_input": "drawn on what the model saw, since its place in the photo could not be found",
     "profile_ignored": "the image's colour profile could not be used",
 }
 

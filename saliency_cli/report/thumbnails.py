@@ -28,7 +28,7 @@ def ensure_thumbnail(folder: OutputFolder, record: Result, decoder: Decoder) -> 
     path = paths.thumbnail_path(record.source_sha256)
     if folder.has(path):
         return path
-    if not os.path.isfile(record.source):
+    if not os.path.isfile(record.source) or "drawn_on_input" in record.flags:
         return None
     try:
         with open(record.source, "rb") as file:

@@ -13,6 +13,7 @@ from saliency_cli.batch.stages.records import failure_record, result_record
 from saliency_cli.catalog import METHODS
 from saliency_cli.engine.request import Explanation, ImageResult
 from saliency_cli.errors import ImageError
+from saliency_cli.imaging.geometry import Placement
 from saliency_cli.imaging.png import encode_png
 from saliency_cli.imaging.render import Canvas
 from saliency_cli.report.thumbnails import thumbnail
@@ -30,6 +31,7 @@ def failed(image: FailedImage) -> Outcome:
 
 def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: OutputFolder) -> Outcome:
     item, encoders = image.item, _Encoders(image, setup)
+    result = _upright(result, image.placement)
     records: list[Record] = []
     written = set()  # some files serve all methods
     for pending in item.pending:
@@ -50,6 +52,17 @@ def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: Outpu
     if setup.settings.report:
         folder.write(paths.thumbnail_path(str(image.stamp.source_sha256)), thumbnail(image.picture))
     return Outcome(item.key, [record.line() for record in records])
+
+
+def _upright(result: ImageResult, placement: Placement) -> ImageResult:
+    """A transform may have mirrored or turned the photo, and its maps with it."""
+    explanations = {
+        target: each._replace(
+            maps={name: it._replace(raw=placement.upright(it.raw)) for name, it in each.maps.items()}
+        )
+        for target, each in result.explanations.items()
+    }
+    return result._replace(explanations=explanations)
 
 
 def _require_finite(result: ImageResult, explanation: Explanation, method: str, precision: str) -> None:
