@@ -68,7 +68,7 @@ def _repoint(model: nn.Module, device: torch.device) -> None:
 def _wrapped(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module.module
-    return module._modules.get("_orig_mod")
+    return dict(module.named_children()).get("_orig_mod")
 
 
 def _plain(tensor: Tensor, copy: bool = True) -> Tensor:
