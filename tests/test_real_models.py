@@ -388,6 +388,7 @@ def test_a_quantised_model_has_the_methods_that_need_no_gradient():
 
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 8, 8, 8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)]
+    layers[-1].weight.data.abs_()  # so that no map is blank
     model, x = nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub()).eval(), X.float()
     methods = ["eigencam", "scorecam", "ablationcam", "occlusion"]
     exact = explainer(model, "2").explain(x, methods, 1, options=QUICK)
@@ -426,7 +427,7 @@ def test_further_inputs_stay_with_their_images_in_every_method():
 
 def test_inspect_shows_what_was_measured(saliency):
     shown = saliency("inspect", *model_flags("Mirroring")).out
-    assert "1.00 at features, once put upright" in shown and "100% of the output" in shown
+    assert "0.75 at features, once put upright" in shown and "100% of the output" in shown
     assert "parallel branches" in shown
 
 

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -143,8 +144,8 @@ class _Undoing(TorchFunctionMode):
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Any:
-        if Habit.CHECKPOINTS in self.undone:
-            self._stack.enter_context(_checkpoints_skipped())
+        if self.undone & (Habit.CHECKPOINTS | Habit.NO_GRAD):
+            self._stack.enter_context(_torch_patched())
             self._stack.callback(_undoing.reset, _undoing.set(self))
         return super().__enter__()
 
@@ -167,34 +168,29 @@ class _Undoing(TorchFunctionMode):
         is_detach = func in (Tensor.detach, torch.detach) or func == Tensor.data.__get__  # type: ignore[attr-defined]
         if is_detach and live and self._undoes(Habit.DETACH):
             return args[0]
-        in_inference = torch.is_inference_mode_enabled()
-        if live and (self._in_no_grad or in_inference):
+        if live and self._in_no_grad:
             self.habits |= Habit.NO_GRAD
-        if in_inference and Habit.NO_GRAD in self.undone:
-            with torch.inference_mode(False), torch.set_grad_enabled(self._callers_mode):
-                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
 
 @shared_by_threads
-def _checkpoints_skipped() -> Iterator[None]:
-    """torch has no switch for this. Other threads, which may be training, still get their checkpoints."""
+def _torch_patched() -> Iterator[None]:
+    """For what no mode is told of. Other threads, which may be training, still get the originals."""
 
-    def unless_undone(original: Callable, skip: Callable) -> Callable:
+    def patch(owner: Any, name: str, habit: Habit, skip: Callable, bind: Callable = lambda it: it) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             undoing = _undoing.get()
-            return (skip if undoing and undoing._undoes(Habit.CHECKPOINTS) else original)(*args, **kwargs)
+            return (skip if undoing and undoing._undoes(habit) else original)(*args, **kwargs)
 
-        return call
+        original = getattr(owner, name)
+        patches.enter_context(mock.patch.object(owner, name, bind(call)))
 
-    # Without reentry, the function is called between two steps of a generator, whose name varies.
-    generators = {name: it for name, it in vars(checkpoint).items() if "without_reentrant_generator" in name}
-    reentrant: Any = checkpoint.CheckpointFunction
-    for name, generator in generators.items():
-        setattr(checkpoint, name, unless_undone(generator, lambda *_, **__: iter([None])))
-    reentrant.apply = staticmethod(unless_undone(reentrant.apply, lambda function, _, *args: function(*args)))
-    try:
+    with contextlib.ExitStack() as patches:
+        for name in ("__enter__", "__exit__"):
+            patch(torch.inference_mode, name, Habit.NO_GRAD, lambda *_: None)
+        reentrant = checkpoint.CheckpointFunction
+        patch(reentrant, "apply", Habit.CHECKPOINTS, lambda function, _, *args: function(*args), staticmethod)
+        # Without reentry, the function is called between two steps of a generator, whose name varies.
+        for name in [name for name in vars(checkpoint) if "without_reentrant_generator" in name]:
+            patch(checkpoint, name, Habit.CHECKPOINTS, lambda *_, **__: iter([None]))
         yield
-    finally:
-        del reentrant.apply
-        vars(checkpoint).update(generators)

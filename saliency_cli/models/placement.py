@@ -81,19 +81,12 @@ class Placer:
 
         usual = tuple(range(len(effects)))
         locality, convolved = min(along(usual)), self._reader.was_convolved(layout)
-        if (
-            convolved
-            and max(layout.grid) <= _TINY
-            and self._latest
-            and self._reader.was_convolved(self._latest)
-        ):
-            order, mirrored = self._latest.order or usual, self._latest.mirrored
-            if max(self._latest.grid) > _TINY or (layout.kind, layout.grid) in self._proven:
-                return Placement(rows, _turned(layout, order, mirrored), abs(locality))
         order = max(permutations(usual), key=lambda order: min(map(abs, along(order))))
         if (turned := min(map(abs, along(order)))) >= max(_CLEAR, 2 * locality):
             mirrored = tuple(i for i, j in enumerate(order) if effects[i][j] <= -_CLEAR)
             layout, locality = _turned(layout, order, mirrored), turned
+        elif locality < _CLEAR and (before := self._voucher(layout)):
+            return Placement(rows, _turned(layout, before.order or usual, before.mirrored), abs(locality))
         # A convolution's own grid is a grid for certain. Any other must stand out from chance.
         chance = 0 if convolved else 2 / math.sqrt(min(layout.channels * math.prod(layout.grid), _ELEMENTS))
         leaning = float((leanings.flatten(1) - leanings.flatten(1).mean(1, keepdim=True)).abs().mean())
@@ -103,6 +96,13 @@ class Placer:
             return Placement(rows, layout, locality)
         is_mixed = (layout.kind, layout.grid) in self._proven
         return Placement(rows, layout if is_mixed else None, locality, is_mixed)
+
+    def _voucher(self, layout: Layout) -> Layout | None:
+        """The convolved grid that a tiny one was made from."""
+        before = self._latest
+        if before and max(layout.grid) <= _TINY and all(map(self._reader.was_convolved, (layout, before))):
+            return before if max(before.grid) > _TINY or (layout.kind, layout.grid) in self._proven else None
+        return None
 
 
 def _merit(placement: Placement) -> float:

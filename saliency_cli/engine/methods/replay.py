@@ -109,6 +109,7 @@ class Recording(TorchFunctionMode):
         writes_to_constant = in_place and id(args[0]) not in self._slots
         noted = _mapped(self._noted, (args, kwargs))
         result = func(*args, **kwargs)
+        self._branches |= any(tensor.is_quantized for tensor in tensors_in(result))  # vmap cannot batch them
         fills = [self._slot_for(tensor) for tensor in tensors_in(result)]
         if fills or name == "__setitem__":
             self._calls.append(_Call(func, noted[0], noted[1], fills, writes_to_constant))
