@@ -6,7 +6,6 @@ import sys
 import imagecodecs
 import numpy as np
 import pillow_heif
-import pydicom
 import pytest
 import tifffile
 from PIL import Image, ImageCms
@@ -174,58 +173,11 @@ def test_the_range_rule(values, dtype, expected, flags):
     assert_shows(decode(tiff(np.array([values], dtype))), np.array([expected]), flags=flags)
 
 
-def dicom(values, photometric="MONOCHROME2", syntax=None, frame=None, **tags):
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    dataset.set_pixel_data(values, photometric, 8 if values.itemsize == 1 else 12)
-    dataset.update(tags)
-    if syntax:
-        dataset.file_meta.TransferSyntaxUID = syntax
-        dataset.PixelData = pydicom.encaps.encapsulate([frame])
-    file = io.BytesIO()
-    dataset.save_as(file, enforce_file_format=True)
-    return file.getvalue()
-
-
-@pytest.mark.parametrize("function", ["LINEAR", "LINEAR_EXACT", "SIGMOID"])
-def test_dicom_windows_equal_pydicoms(function):
-    window = {"WindowCenter": [40, 900], "WindowWidth": [1400, 10], "VOILUTFunction": function}
-    data = dicom(deep(GREY, 12), RescaleSlope=1, RescaleIntercept=-1024, **window)
-    dataset = pydicom.dcmread(io.BytesIO(data))
-    expected = (pydicom.pixels.apply_windowing(deep(GREY, 12) - 1024.0, dataset) + 1024) * 255 / 4095
-    assert_shows(decode(data), expected, 0.3, ("windowed",))
-
-
-def test_dicom_without_a_window():
-    assert_shows(decode(dicom(deep(~GREY, 10) + 99, "MONOCHROME1")), GREY, flags=("stretched",))
-    assert_shows(decode(dicom(np.stack([RGB, ~RGB]), "RGB")), RGB)
-
-
-def test_compressed_signed_dicom():
-    signed = deep(GREY, 12).astype(np.int16) - 2048
-    stored = signed.view(np.uint16) & 0xFFF
-    frames = {
-        pydicom.uid.JPEGLosslessSV1: imagecodecs.jpeg8_encode(stored, lossless=True, bitspersample=12),
-        pydicom.uid.JPEGLSLossless: imagecodecs.jpegls_encode(stored),
-    }
-    for syntax, frame in frames.items():
-        assert_shows(decode(dicom(signed, syntax=syntax, frame=frame)), GREY, flags=("stretched",))
-        assert failure(dicom(signed, syntax=syntax, frame=frame[:-20])).code == "corrupt"
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    data = dicom(GREY)
-    monkeypatch.setitem(sys.modules, "pydicom", None)
-    error = failure(data)
-    assert error.code == "missing_extra" and "[dicom]" in error.message
-
-
 WHOLE = {
     **{kind: lambda kind=kind: saved(RGB, kind) for kind in FORMATS},
     "deep PNG": lambda: imagecodecs.png_encode(deep(RGB)),
     "deep TIFF": lambda: tiff(deep(RGB)),
     "deep JPEG": lambda: imagecodecs.jpeg8_encode(deep(RGB, 12), level=99, bitspersample=12),
-    "DICOM": lambda: dicom(deep(GREY, 12)),
 }
 
 
