@@ -14,6 +14,9 @@ from saliency_cli.targets import keyword_target
 Gpus = Literal["auto", "all", "none"] | tuple[int, ...]
 Count = Literal["auto"] | int
 
+COLUMN_ROLES = ("file", "label", "left", "top", "right", "bottom", "width", "height")
+MOST_NESTED_FOLDERS = 200  # Python makes and removes folders by recursion
+
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | range) else [value]
@@ -87,19 +90,40 @@ def gpus(value: Any) -> Gpus:
     return tuple(map(int, ids))
 
 
-def count(value: Any) -> Count:
+def count(value: Any, most: int) -> Count:
     text = _text(value).lower()
     if text == "auto":
         return "auto"
     if not text.isdecimal() or int(text) < 1:
         raise UsageError(f"Expected auto or a whole number from 1 up, not {value!r}.")
+    if int(text) > most:
+        raise UsageError(f"{int(text):,} is over the limit of {most:,}. Give a smaller number, or auto.")
     return int(text)
+
+
+def _columns(value: Any) -> dict[str, str]:
+    """From file=id,label=breed. In a mapping, a title may hold a comma."""
+    pairs = (
+        value.items() if isinstance(value, Mapping) else (word.partition("=")[::2] for word in words(value))
+    )
+    columns = {_keyword(role): _text(title) for role, title in pairs}
+    for role, title in columns.items():
+        if role not in COLUMN_ROLES or not title:
+            raise UsageError(
+                f"Expected ROLE=TITLE, such as file=id,label=breed, not {value!r}. "
+                f"The roles are {', '.join(COLUMN_ROLES)}."
+            )
+    return columns
 
 
 def _path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or value == "" or "\0" in str(value):
         raise UsageError(f"Expected a path, not {value!r}.")
-    return Path(os.path.expanduser(value))
+    if len((path := Path(os.path.expanduser(value))).parts) > MOST_NESTED_FOLDERS:
+        raise UsageError(
+            f"The path is over the limit of {MOST_NESTED_FOLDERS} nested folders. Give a shorter one."
+        )
+    return path
 
 
 ANY_CASE = BeforeValidator(_keyword)
@@ -113,7 +137,10 @@ Classes = Annotated[tuple[str, ...], BeforeValidator(_classes)]
 MethodOptions = Annotated[dict[str, dict[str, Any]], BeforeValidator(options)]
 Size = Annotated[tuple[int, ...] | None, BeforeValidator(_size)]
 GpuChoice = Annotated[Gpus, BeforeValidator(gpus)]
-AutoCount = Annotated[Count, BeforeValidator(count)]
+AutoCount = Annotated[Count, BeforeValidator(lambda value: count(value, 65_536))]
+Replicas = Annotated[Count, BeforeValidator(lambda value: count(value, 512))]
+Threads = Annotated[Count, BeforeValidator(lambda value: count(value, 1024))]
+Columns = Annotated[dict[str, str], BeforeValidator(_columns)]
 Location = Annotated[Path, BeforeValidator(_path)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_listed)]
 Saves = Annotated[tuple[str, ...], BeforeValidator(_file_kinds)]
