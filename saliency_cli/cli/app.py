@@ -82,6 +82,7 @@ def run(settings: Settings) -> None:
 @takes_settings(
     {*in_groups("Inputs", "Model", "Statistics", "Devices", "Console"), "target", "truth", "seed", "output"}
     - {"ray"}
+    | {"columns"}
 )
 def stats(settings: Settings) -> None:
     """Write statistics of each channel of a layer, over all images."""

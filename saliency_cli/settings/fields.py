@@ -57,7 +57,7 @@ class Settings(BaseModel):
     weights: Annotated[v.Text, _model(
         "SOURCE", "auto, a torchvision weights name, a checkpoint file, hf:ORG/NAME or random.")] = "auto"
     classes: Annotated[v.Classes, _model(
-        "NAMES", "Class names: a comma list, or a text, JSON or CSV file.")] = ()
+        "NAMES", "Class names: a comma list, or a text, JSON, YAML or CSV file.")] = ()
     head: Annotated[Literal["auto", "softmax", "sigmoid"], v.ANY_CASE, _model(
         "KIND", "auto, softmax or sigmoid (one logit, or multi-label).")] = "auto"
     layer: Annotated[v.Words, Field(min_length=1), _model(
@@ -86,6 +86,8 @@ class Settings(BaseModel):
         "Evaluation", "folders|CSV", "True classes: the parent folders, or a CSV with file,label.")] = None
     boxes: Annotated[v.Location | None, About(
         "Evaluation", "CSV", "Object boxes: a CSV with file,left,top,right,bottom.")] = None
+    columns: Annotated[v.Columns, About("Evaluation", "ROLE=TITLE",
+        "A table's columns, where not inferred: file=id,label=breed.")] = Field(default_factory=dict)
     metric: Annotated[v.Metrics, About("Evaluation", "NAMES", ", ".join(catalog.METRICS) + ".")] = ()
 
     output: Annotated[v.Location, About("Output", "DIR", "Output folder.", short="-o")] = Path("saliency_out")
@@ -103,10 +105,10 @@ class Settings(BaseModel):
 
     gpus: Annotated[v.GpuChoice, About(
         "Devices", "IDS", "auto (the first GPU, else the CPU), all, none, or ids: 0,1,2,3.")] = "auto"
-    cpu_replicas: Annotated[v.AutoCount, About(
+    cpu_replicas: Annotated[v.Replicas, About(
         "Devices", "N", "Model replicas when no GPU is used.")] = "auto"
     batch_size: Annotated[v.AutoCount, About("Devices", "N", "Images per replica.", short="-b")] = "auto"
-    workers: Annotated[v.AutoCount, About(
+    workers: Annotated[v.Threads, About(
         "Devices", "N", "Threads that decode and write.", short="-j")] = "auto"
     precision: Annotated[Literal["fp32", "bf16", "fp16"], v.ANY_CASE, About(
         "Devices", "TYPE", "fp32, bf16 or fp16.", Scope.RESULT)] = "fp32"
