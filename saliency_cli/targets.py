@@ -69,4 +69,4 @@ def parse_target(text: str, class_count: int, find_class: Callable[[str], int]) 
         raise UsageError(
             f"There is no {text}: the model has {class_count} classes. Use top1 to top{class_count}."
         )
-    return target or Class(int(text) if text.isdecimal() and int(text) < class_count else find_class(text))
+    return target or Class(find_class(text))

@@ -93,7 +93,7 @@ def test_strays_are_counted_and_named(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no header with the columns file,label"),
+        ("", "has no rows"),
         ("file,label\n", "has no rows"),
         ("file,label\nz.jpg,0\n", "such as a/1.jpg"),
         ("file,label\n1.jpg,\n", "label column is empty"),
@@ -131,8 +131,7 @@ def test_a_mistyped_keyword_is_not_taken_for_a_file():
     ],
 )
 def test_which_image_a_row_means(keys, expected):
-    matches = match_rows(list(expected), found(keys))
-    assert {cell: matches.keys.get(cell) for cell in expected} == expected
+    assert [key or None for key in match_rows(list(expected), found(keys))] == list(expected.values())
 
 
 paths = st.lists(st.sampled_from(["a", "A", "b", "01", "1"]), min_size=1, max_size=3).map("/".join)
@@ -141,8 +140,8 @@ paths = st.lists(st.sampled_from(["a", "A", "b", "01", "1"]), min_size=1, max_si
 @given(st.sets(paths, min_size=1), st.sets(paths), st.sampled_from(["", "./", "/data/val/"]))
 def test_a_row_with_the_whole_key_always_finds_its_image(stems, others, prefix):
     expected = {f"{prefix}{stem}.jpg": f"{stem}.jpg" for stem in stems}
-    matches = match_rows({*expected, *others}, found(expected.values()))
-    assert expected.items() <= matches.keys.items()
+    keys = match_rows([*expected, *others], found(expected.values()))
+    assert keys[: len(expected)] == list(expected.values())
 
 
 @pytest.mark.parametrize(
@@ -164,7 +163,6 @@ def test_boxes(read, content):
     ("cells", "message"),
     [
         ("50,50,20,20", "line 2: .* not a width and a height"),
-        ("0.1,0.1,0.5,1", "fractions"),
         ("1,2,NaN,4", "line 2: 'NaN' is not a number"),
         ('1,2,3,"1,400"', "thousands or a decimal"),
         ('1.100,"2,5",1200,4', "thousands or a decimal"),

@@ -7,17 +7,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from saliency_cli.errors import BadSetting, UsageError, nearest
+from saliency_cli.errors import BadSetting, UsageError, nearest, warn
 from saliency_cli.inputs.classes import names_a_file
-from saliency_cli.inputs.textfiles import read_text
+from saliency_cli.inputs.textfiles import MB, decoded, naming, read_bytes
 from saliency_cli.settings import values
 from saliency_cli.settings.fields import Settings
 
 KEYS = [field.alias or name for name, field in Settings.model_fields.items()]
+_MOST_BYTES = 4 * MB
+# a.b.c... a hundred deep. tomllib's time and memory grow with the square of a key's parts.
+_DEEP_KEY = re.compile(
+    r"""(?:^|[{,])[ \t\[]{0,99}+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}""", re.MULTILINE
+)
 
 
 def combine(config: Path | None, flags: Mapping[str, Any]) -> Settings:
-    from_file = _read(config) if config else {}
+    try:
+        from_file = _read(config) if config else {}
+    except RecursionError:
+        raise _too_deep(config) from None
     merged = {**from_file, **flags}
     if "option" in from_file and "option" in flags:
         under = _options(from_file["option"], f"{config}, key 'option'")
@@ -37,11 +45,21 @@ def _options(value: Any, origin: str) -> dict[str, dict[str, Any]]:
         raise UsageError(f"{origin}: {error.message}") from None
 
 
+def _too_deep(path: Path | None) -> UsageError:
+    return UsageError(f"{path} is nested too deeply. Give each key a value or a plain list.")
+
+
 def _read(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    data, doubts = read_bytes(path, _MOST_BYTES), list[str]()
+    with naming(path, doubts) as notes:
+        text = decoded(data, notes)
+    for doubt in doubts:
+        warn(doubt)
+    if _DEEP_KEY.search(text):
+        raise _too_deep(path)
     try:
         table = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:  # also for a number of thousands of digits
         hint = ""
         if "\\" in text:
             hint = " Put paths with backslashes in single quotes."

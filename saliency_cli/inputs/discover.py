@@ -13,6 +13,7 @@ from saliency_cli.catalog import METHODS, METRICS
 from saliency_cli.errors import UsageError, nearest, warn
 from saliency_cli.imaging.formats import looks_like_image
 from saliency_cli.settings import Settings
+from saliency_cli.settings.values import MOST_NESTED_FOLDERS
 from saliency_cli.store import paths
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
@@ -61,7 +62,12 @@ def discover(settings: Settings) -> Found:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
         remedy = "Check --include and --exclude." if everything else "Give image files, or folders of them."
         raise UsageError(f"No images in {root}{f' (skipped: {reasons})' if reasons else ''}. {remedy}")
-    unselected = sorted(set(everything).difference(keys))
+    if deep := next((key for key in keys if key.count("/") > MOST_NESTED_FOLDERS), None):
+        raise UsageError(
+            f"{deep[:40]}... in {root} is over the limit of {MOST_NESTED_FOLDERS} nested folders. "
+            "Give its own folder as the input, or leave it out with --exclude."
+        )
+    unselected = sorted(set(everything).difference(keys)) if len(keys) < len(everything) else []
     return Found(root, keys, skipped if settings.inputs else Counter(), not settings.inputs, unselected)
 
 
@@ -110,7 +116,7 @@ class _Walk:
 
     def __init__(self, output: str) -> None:
         self.skipped: Counter[str] = Counter()
-        self._output = output
+        self._output, self._in_output = output, os.path.join(output, "")
         self._seen: set[str] = set()
         self._links: deque[str] = deque()
 
@@ -143,8 +149,9 @@ class _Walk:
             if real_folder in self._seen:
                 continue
             self._seen.add(real_folder)
+            prefix = os.path.join(real_folder, "")
             for entry in self._entries(folder):
-                real = os.path.join(real_folder, entry.name)
+                real = prefix + entry.name
                 if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
                     self.skipped["hidden"] += 1
                 elif entry.is_symlink() and not os.path.exists(entry):
@@ -173,7 +180,7 @@ class _Walk:
         return [entries[name] for name in sorted(entries.keys() - ours)]
 
     def _is_written(self, real: str) -> bool:
-        below = real.removeprefix(os.path.join(self._output, ""))
+        below = real.removeprefix(self._in_output)
         return below != real and below.partition(os.sep)[0].lower() in paths.OWN_NAMES
 
     def _safe(self, path: str, real: str) -> str:

@@ -1,15 +1,14 @@
-"""Text files and tables, as editors and spreadsheets really save them."""
+"""Text files and the numbers in them, as editors and spreadsheets really save them."""
 
 import codecs
-import csv
-import io
+import contextlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from saliency_cli.errors import UsageError
 
+MB = 1_000_000
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -17,23 +16,42 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _FENCE = re.compile(r"\A\s*```\w*$|^```\s*\Z", re.MULTILINE)  # pasted with the text from a Markdown page
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_HEADER = 30
+# Western words have their accents among plain letters. Other scripts, read as Western, come out as runs.
+_GARBLED = re.compile(r"[^\0-\x7f]{3,20}|(?<![A-Za-z])[^\0-\x7f]{2}(?![A-Za-z])")
 
 
-class Row(NamedTuple):
-    line: int
-    cells: dict[str, str]
-
-
-def read_text(path: Path) -> str:
-    """The file's text with plain newlines, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+@contextlib.contextmanager
+def naming(origin: object, notes: list[str]) -> Iterator[list[str]]:
+    """Names the origin in the notes made meanwhile, or in an error, which has them as likely causes."""
+    made: list[str] = []
     try:
-        data = path.read_bytes()
+        yield made
+    except UsageError as error:
+        raise UsageError(" ".join([f"{origin}: {error.message}", *made])) from error.__cause__
+    notes += [f"{origin}: {note}" for note in made]
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 80 else f"{text[:77]}...")
+
+
+def read_bytes(path: Path, most: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(most + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError(f"{path} is a workbook or an archive, not text. Save it as CSV.")
+    if len(data) > most:
+        raise UsageError(
+            f"{path} is over the limit of {most // MB} MB. Check the path, or keep only what you need."
+        )
+    return data
+
+
+def decoded(data: bytes, notes: list[str]) -> str:
+    """Text with plain newlines, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise UsageError("it is a workbook or an archive of a kind that is not read here. Save it as CSV.")
     encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
     if not encodings and data[:64].count(0) * 4 > len(data[:64]):  # UTF-16 without its mark
         encodings = ["utf-16-be" if data[:64:2].count(0) > data[1:64:2].count(0) else "utf-16-le"]
@@ -42,65 +60,18 @@ def read_text(path: Path) -> str:
             text = data.decode(encoding)
         except UnicodeError:
             continue
-        if "\0" not in text:
-            text = re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
-            return _FENCE.sub("", text)
-    raise UsageError(f"{path} holds NUL bytes, or is not text in a known encoding. Save it as UTF-8.")
-
-
-def split_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The line number and trimmed cells of each row that is not blank."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise UsageError(
-            f"Line {reader.line_num} of the table is broken ({error}). Check its quotes."
-        ) from error
-
-
-def find_table(text: str, columns: Mapping[str, Collection[str]]) -> Iterator[Row] | None:
-    """The rows below the first header that has every column, under one of that column's spellings."""
-    top = "\n".join(text.split("\n", _LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER])
-    for delimiter in _DELIMITERS:
-        for line, header in split_rows(top, delimiter):
-            while not header[-1]:  # a separator at the end of each line
-                header = header[:-1]
-            titles = [re.sub(r"[\W_]", "", title.casefold()) for title in header]
-            places: dict[str, int] = {}
-            for column, spellings in columns.items():
-                found = [titles.index(title) for title in spellings if title in titles]
-                if free := [place for place in found if place not in places.values()]:
-                    places[column] = free[0]
-            if len(places) == len(columns):
-                return _rows_below(text, delimiter, line, header, places)
-    return None
-
-
-def _rows_below(
-    text: str, delimiter: str, header_line: int, header: list[str], places: dict[str, int]
-) -> Iterator[Row]:
-    for line, cells in split_rows(text, delimiter):
-        if line <= header_line or cells[: len(header)] == header:  # joined exports repeat the header
+        if "\0" in text:
             continue
-        if len(header) == 1:  # nothing separates one column, so a comma needs no quotes
-            cells = [f"{delimiter} ".join(filter(None, cells))]
-        if any(cells[len(header) :]) and not cells[0].startswith("#"):
-            raise UsageError(
-                f"Line {line} of the table has more cells than its header. "
-                f"Put quotes around values that contain {delimiter!r}."
+        if encoding == "cp1252" and (garbled := _GARBLED.search(text, 0, MB)):
+            notes.append(
+                f"The encoding is in doubt. It is not UTF-8, so it was read as Windows-1252, which gives "
+                f"{garbled[0]!r}. If that is garbled, save the file as UTF-8."
             )
-        yield Row(line, {name: cells[at] if at < len(cells) else "" for name, at in places.items()})
-
-
-def read_table(path: Path, columns: Mapping[str, Collection[str]]) -> Iterator[Row]:
-    rows = find_table(read_text(path), columns)
-    if rows is None:
-        raise UsageError(f"{path} has no header with the columns {','.join(columns)}. Add that line on top.")
-    return rows
+        for old, new in (("\ufeff", ""), ("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n")):
+            text = text.replace(old, new)
+        text = text.rstrip("\x1a")
+        return _FENCE.sub("", text) if "```" in text else text
+    raise UsageError("it holds NUL bytes, or is not text in a known encoding. Save it as UTF-8.")
 
 
 def whole_number(text: str) -> int | None:
@@ -111,11 +82,15 @@ def whole_number(text: str) -> int | None:
     return None
 
 
+def is_number(text: str) -> bool:
+    return re.fullmatch(r"'?[+\u2212-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,2})?", text) is not None
+
+
 def decimal_number(text: str, beside_commas: bool = False) -> float:
     """12.5, from "12.5", "12,5" or "1.25E+01". Beside numbers with commas, a point may mark thousands."""
     plain = re.sub(r"^'|(?<=[0-9])[\s'](?=[0-9]{3}\b)", "", text.strip()).replace("\u2212", "-")
     if re.fullmatch(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}", plain) and ("," in plain or beside_commas):
-        raise UsageError(f"{text!r} could be thousands or a decimal. Write numbers like 1400 or 12.5.")
+        raise UsageError(f"{quoted(text)} could be thousands or a decimal. Write numbers like 1400 or 12.5.")
     if not re.fullmatch(r"[+-]?([0-9]{1,30}[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?", plain):
-        raise UsageError(f"{text!r} is not a number. Write it like 12 or 12.5.")
+        raise UsageError(f"{quoted(text)} is not a number. Write it like 12 or 12.5.")
     return float(plain.replace(",", "."))

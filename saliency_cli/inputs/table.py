@@ -1,0 +1,138 @@
+"""A table of text, whatever file it came from. It knows nothing of what its columns mean."""
+
+import re
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice, zip_longest
+from typing import Self
+
+from saliency_cli.errors import UsageError, first_few, nearest
+from saliency_cli.inputs.textfiles import is_number, quoted
+
+MOST_ROWS, MOST_COLUMNS, MOST_CELLS = 3_000_000, 25_000, 30_000_000
+_BLOCK_ROWS = 256
+_SAMPLE = 1000
+
+Row = tuple[int, list[str]]  # its line in the file, and its cells
+Titles = Mapping[str, Sequence[str]]  # by role, the usual spellings of a column's title, best first
+
+
+def plain_title(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.casefold())
+
+
+def check_size(rows: int, columns: int) -> None:
+    for count, most, what in (
+        (rows, MOST_ROWS, "rows"),
+        (columns, MOST_COLUMNS, "columns"),
+        (rows * columns, MOST_CELLS, "cells"),
+    ):
+        if count > most:
+            raise UsageError(f"it is over the limit of {most:,} {what}. Keep only the part that you need.")
+
+
+class Column:
+    """Trimmed cells, joined in blocks: a string for each would take several times the file's size."""
+
+    def __init__(self, title: str, number: int) -> None:
+        self.title, self.number = title, number  # without a header the title is empty; numbers count from 1
+        self._blocks: list[str] = []
+        self._length = 0
+
+    def extend(self, cells: Sequence[str]) -> None:
+        self._blocks.append("\0".join(map(str.strip, cells)))
+        self._length += len(cells)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, cell: object) -> bool:
+        return any(cell == own for own in self)
+
+    def __iter__(self) -> Iterator[str]:
+        return chain.from_iterable(block.split("\0") for block in self._blocks)
+
+    def __str__(self) -> str:
+        return quoted(self.title) if self.title else f"column {self.number}"
+
+    @cached_property
+    def sample(self) -> list[str]:
+        """Some of the filled cells, from all over the column."""
+        spread = islice(filter(None, self), 0, None, len(self) // _SAMPLE | 1)
+        return list(spread)
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        return bool(self.sample) and all(map(is_number, set(self.sample)))
+
+    def distinct(self, most: int) -> set[str]:
+        """The different filled cells. It stops looking once there are more than `most`."""
+        seen: set[str] = set()
+        for block in self._blocks:
+            seen.update(filter(None, block.split("\0")))
+            if len(seen) > most:
+                break
+        return seen
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    lines: Sequence[int]  # of each row in the file
+
+    @classmethod
+    def of(cls, header: Sequence[str], rows: Iterable[Row]) -> Self:
+        """Short rows are filled out with empty cells."""
+        columns = [Column(title, number) for number, title in enumerate(header, 1)]
+        lines, remaining = array("I"), iter(rows)
+        while block := list(islice(remaining, _BLOCK_ROWS)):
+            numbers, cells = zip(*block, strict=True)
+            lines.extend(numbers)
+            check_size(len(lines), len(columns))
+            filled = zip_longest(*cells, fillvalue="")
+            for column in columns:
+                column.extend(next(filled, ("",) * len(block)))
+        return cls(columns, lines)
+
+    def titled(self, spellings: Sequence[str]) -> list[Column]:
+        """The columns with one of these plain titles, in the order of the spellings."""
+        titles = [plain_title(column.title) for column in self.columns]
+        return [self.columns[titles.index(title)] for title in spellings if title in titles]
+
+    def with_roles(self, titles: Titles) -> dict[str, Column] | None:
+        """A column for every role, by title alone."""
+        places = places_of([column.title for column in self.columns], titles)
+        return None if places is None else {role: self.columns[place] for role, place in places.items()}
+
+    def find(self, name: str) -> Column | None:
+        """The column that a user means by a title, or by a number that counts from 1."""
+        exact = [column for column in self.columns if column.title == name]
+        numbered = [column for column in self.columns if str(column.number) == name]
+        return next(iter(exact or self.titled([plain_title(name) or name]) or numbered), None)
+
+    def lacks(self, name: str) -> str:
+        hint = nearest(name, [column.title for column in self.columns])
+        return f"it has no column {quoted(name)}.{hint} {self.overview()}"
+
+    def overview(self) -> str:
+        def described(column: Column) -> str:
+            return f"{column} ({', '.join(map(quoted, list(dict.fromkeys(column.sample))[:2])) or 'empty'})"
+
+        shown = [described(column) if column.number <= 12 else "" for column in self.columns]
+        return f"The columns are {first_few(shown, 12)}."
+
+
+def places_of(header: Collection[str], titles: Titles) -> dict[str, int] | None:
+    """Where the header has each role, if it has them all."""
+    plain, places = [plain_title(title) for title in header], dict[str, int]()
+    for role, spellings in titles.items():
+        found = [plain.index(title) for title in spellings if title in plain]
+        if not (free := [place for place in found if place not in places.values()]):
+            return None
+        places[role] = free[0]
+    return places

@@ -1,0 +1,241 @@
+"""True classes from a table: which of its columns hold them, and each image's."""
+
+import contextlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import chain, compress, islice
+from operator import indexOf
+
+from saliency_cli.errors import UsageError, first_few
+from saliency_cli.inputs.boxes import holds_objects, objects_in
+from saliency_cli.inputs.classes import ClassIndex
+from saliency_cli.inputs.rows import ImageTable, undecided
+from saliency_cli.inputs.table import Column
+from saliency_cli.inputs.textfiles import is_number, quoted, whole_number
+from saliency_cli.inputs.vocabulary import class_indices, unnamed_advice
+
+_TRUE_TITLES = ("truth", "truelabel", "groundtruth")  # beside one of these, `label` may be a prediction
+LABEL_TITLES = (
+    *_TRUE_TITLES,
+    "label",
+    "class",
+    "classname",
+    "classindex",
+    "classid",
+    "target",
+    "category",
+    "labels",
+)
+_MOST_LABELS = 200_000
+_PRESENT = {"true": True, "yes": True, "false": False, "no": False, "": False}
+
+
+@dataclass
+class Truth:
+    columns: list[Column]  # that it was taken from
+    single: dict[str, int]
+    several: dict[str, tuple[int, ...]]
+
+
+def is_label(cell: str, classes: ClassIndex) -> bool:
+    return any(_may_be_class(label, classes) for label in _labels_in(cell, classes))
+
+
+def _may_be_class(label: str, classes: ClassIndex) -> bool:
+    number = whole_number(label)  # labels may count from 1
+    return (number is not None and number <= len(classes.names)) or classes.has_name(label)
+
+
+def _labels_in(cell: str, classes: ClassIndex) -> tuple[str, ...]:
+    """One label, or several as in cat|fox and ['cat', 'fox']. Commas and spaces part only known ones."""
+    if not cell or classes.has_name(cell) or whole_number(cell) is not None:
+        return (cell,) if cell else ()
+    is_list = cell[0] + cell[-1] in ("[]", "{}")
+    for parting in (r"[|;]", ",", r"\s"):
+        parts = [part.strip(" '\"") for part in re.split(parting, cell[1:-1] if is_list else cell)]
+        parts = list(dict.fromkeys(filter(None, parts)))
+        known = [_may_be_class(part, classes) for part in parts]
+        if all(known) or (len(parts) > 1 and (parting == r"[|;]" or is_list)):
+            return tuple(parts)
+    return (cell,)
+
+
+def read_truth(about: ImageTable, given: Column | None, classes: ClassIndex, notes: list[str]) -> Truth:
+    columns = [given] if given else _label_columns(about, classes, notes)
+    is_one_hot = len(columns) > 1
+    rows = _one_hot_labels(about, columns) if is_one_hot else _row_labels(columns[0], classes)
+    labels = {column.title for column in columns} if is_one_hot else set(chain.from_iterable(set(rows)))
+    selected = set(compress(rows, about.keys))
+    if not (used := set(chain.from_iterable(selected))) and not is_one_hot:
+        raise UsageError("the label column is empty for these images. Fill it in.")
+    indices = class_indices(used, labels, classes, notes)
+    meanings = {row: tuple(sorted({indices[label] for label in row if label in indices})) for row in selected}
+
+    def has_several(row: tuple[str, ...]) -> bool:  # two names of one class are one label
+        return len({indices.get(label, label) for label in row}) > 1
+
+    several = {row for row in set(rows) if has_several(row)}
+    apart = several | {()} if is_one_hot and several else several
+    single = {row: meaning[0] for row, meaning in meanings.items() if meaning and row not in apart}
+    truth = Truth(
+        columns,
+        {key: single[row] for key, row in zip(about.keys, rows, strict=True) if key and row in single},
+        {key: meanings[row] for key, row in zip(about.keys, rows, strict=True) if key and row in apart}
+        if apart
+        else {},
+    )
+    if len(truth.single) + len(truth.several) < len(rows) - about.keys.count(None):
+        _check_agreement(about, rows, meanings)
+    if several:
+        count, example = sum(row in several for row in rows), min(several)
+        notes.append(
+            f"The table is multi-label: {count:,} of {len(rows):,} rows have several classes, such as "
+            f"{quoted('|'.join(example))}. Their images have no single true class, and count in no accuracy."
+        )
+    return truth
+
+
+def _check_agreement(
+    about: ImageTable, rows: list[tuple[str, ...]], meanings: dict[tuple[str, ...], tuple[int, ...]]
+) -> None:
+    """An image may have many rows, as it has in a table of boxes, but they must give the same classes."""
+    firsts: dict[str, tuple[str, ...]] = {}
+    for place, (key, row) in enumerate(zip(about.keys, rows, strict=True)):
+        if key and meanings[row] and meanings[first := firsts.setdefault(key, row)] != meanings[row]:
+            earlier = indexOf(zip(about.keys, rows, strict=True), (key, first))
+            raise UsageError(
+                f"in lines {about.table.lines[earlier]} and {about.table.lines[place]}, {key} is both "
+                f"{quoted('|'.join(first))} and {quoted('|'.join(row))}. "
+                "Keep one label for each image, or write several in one cell as cat|fox."
+            )
+
+
+def _one_hot_labels(about: ImageTable, columns: list[Column]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [()] * len(about.keys)
+    joined = cache(lambda row, title: (*row, title))
+    for column in columns:
+        meanings = {cell: _is_present(cell) for cell in set(column)}
+        for line, _, [cell] in about.rows(column) if None in meanings.values() else ():
+            if meanings[cell] is None:
+                raise UsageError(f"line {line} has {quoted(cell)} under {column}. Write 1 or 0.")
+        for place in compress(range(len(rows)), map(meanings.__getitem__, column)):
+            rows[place] = joined(rows[place], column.title)
+    return rows
+
+
+def _row_labels(column: Column, classes: ClassIndex) -> list[tuple[str, ...]]:
+    """Row by row. Equal rows share a tuple, since there may be millions."""
+    cells: Iterable[str] = column
+    if holds_objects(column):
+        cells = ("|".join(dict.fromkeys(label for label, _ in objects_in(cell)) or [cell]) for cell in column)
+    elif len(column.distinct(_MOST_LABELS)) > _MOST_LABELS:
+        raise UsageError(
+            f"{column} has over {_MOST_LABELS:,} different labels. Choose another with --columns."
+        )
+    return list(map(cache(partial(_labels_in, classes=classes)), cells))
+
+
+def _is_present(cell: str) -> bool | None:
+    """None if the cell is no yes or no. -1 stands for absent or unsure."""
+    plain = unicodedata.normalize("NFKC", cell).casefold().removeprefix("'")
+    with contextlib.suppress(ValueError):
+        return {1.0: True, 0.0: False, -1.0: False}.get(float(plain.replace(",", ".")))
+    return _PRESENT.get(plain)
+
+
+def _are_flags(columns: list[Column]) -> bool:
+    """Most cells decide: a row of totals does no harm, and a slip is reported rather than passed over."""
+    cells = Counter(chain.from_iterable(column.sample for column in columns))
+    return 2 * sum(count for cell, count in cells.items() if _is_present(cell) is not None) > cells.total()
+
+
+def _label_columns(about: ImageTable, classes: ClassIndex, notes: list[str]) -> list[Column]:
+    """The column whose cells are classes, or the one-hot columns whose titles are.
+
+    Small numbers fit any model, so they count only under a usual title, or where nothing else could be meant.
+    """
+    table, others = about.table, [column for column in about.others if column.sample]
+
+    @cache
+    def fit(column: Column) -> float:
+        cells = column.sample
+        if holds_objects(column):
+            cells = [label for cell in cells for label, _ in objects_in(cell)]
+        return sum(count for cell, count in Counter(cells).items() if is_label(cell, classes)) / (
+            len(cells) or 1
+        )
+
+    titled = [column for column in table.titled(LABEL_TITLES) if column is not about.file]
+    if usable := [column for column in titled if fit(column)]:
+        return [_best_titled(usable, notes)]
+    fitting = [column for column in others if fit(column) >= 0.5]
+    names = [column for column in fitting if 2 * sum(map(is_number, column.sample)) < len(column.sample)]
+    one_hot = [column for column in about.others if column.title and _may_be_class(column.title, classes)]
+    if not names and len(one_hot) > 1 and _are_flags(one_hot):
+        return one_hot
+    if not names and titled:
+        return titled[:1]
+    flags = [column for column in others if column.title and _are_flags([column])]
+    if not names and classes.unnamed and len(flags) == len(classes.names):
+        advice = unnamed_advice([column.title for column in flags], "the columns' order")
+        raise UsageError(f"the table has a column for each of the model's outputs. {advice}")
+    rivals = [column for column in names if fit(column) == max(map(fit, names))]
+    if not rivals:
+        few = [
+            c
+            for c in others
+            if not c.is_numeric and 1 < len(c.distinct(len(classes.names))) <= len(classes.names)
+        ]
+        numbers = [column for column in fitting if not _numbers_the_rows(column)]
+        rivals = list(dict.fromkeys(numbers + few)) or others
+    if not rivals:
+        raise UsageError(f"it has no column of labels. {table.overview()} Add one, as in a.jpg,cat")
+    if len(rivals) > 1 and not any(map(fit, rivals)):
+        raise UsageError(
+            f"no column holds the model's classes ({first_few(classes.names, 3)}). {table.overview()} "
+            "Name the classes with --classes, or choose with `--columns label=TITLE`"
+        )
+    if len(rivals) > 1 and not (names and all(_same_classes(rivals[0], c, classes) for c in rivals[1:])):
+        raise undecided("label", rivals, table)
+    return rivals[:1]
+
+
+def _best_titled(usable: list[Column], notes: list[str]) -> Column:
+    """By title; but where names and numbers go hand in hand, the numbers may be another numbering."""
+    best = usable[0]
+    if best.is_numeric:
+        best = next((c for c in usable if not c.is_numeric and _go_together(best, c)), best)
+    if passed_over := [
+        c for c in usable if c is not best and not (c.is_numeric != best.is_numeric and _go_together(best, c))
+    ]:
+        other = passed_over[0]
+        notes.append(
+            f"Took {best} as the label, and not {other}. `--columns label={other.title}` takes that."
+        )
+    return best
+
+
+def _go_together(one: Column, other: Column) -> bool:
+    pairs = set(islice(zip(one, other, strict=True), _MOST_LABELS))
+    return len(pairs) == len({cell for cell, _ in pairs}) == len({cell for _, cell in pairs})
+
+
+def _same_classes(one: Column, other: Column, classes: ClassIndex) -> bool:
+    """As a column of ids and one of names are."""
+    pairs = set(islice(zip(one, other, strict=True), _MOST_LABELS))
+    with contextlib.suppress(UsageError):
+        return all(
+            first == second or classes.lookup(first) == classes.lookup(second) for first, second in pairs
+        )
+    return False
+
+
+def _numbers_the_rows(column: Column) -> bool:
+    """As pandas does, in a first column without a title."""
+    return (
+        column.number == 1 and not column.title and all(cell == str(row) for row, cell in enumerate(column))
+    )
