@@ -53,7 +53,7 @@ class RunSetup:
 
     @classmethod
     def of(cls, settings: Settings, card: ModelCard) -> Self:
-        find = ClassIndex(card.classes).find
+        find = ClassIndex.of(card.classes, settings.classes).find
         return cls(
             settings, card, {name: parse_target(name, len(card.classes), find) for name in settings.target}
         )

@@ -62,7 +62,7 @@ class Session:
         return model.card_of(settings.model, loaded, engine)
 
     def read_labels(self, card: ModelCard) -> Labels:
-        labels = read_labels(self.settings, self.found, ClassIndex(card.classes))
+        labels = read_labels(self.settings, self.found, ClassIndex.of(card.classes, self.settings.classes))
         for warning in dict.fromkeys(labels.warnings):  # one table may serve both flags
             warn(warning)
         return labels

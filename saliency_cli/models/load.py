@@ -14,7 +14,7 @@ from torch import nn
 
 from saliency_cli.errors import SaliencyError, UsageError, counted, reported_as, warn
 from saliency_cli.imaging.geometry import Preprocessing
-from saliency_cli.inputs.classes import read_classes
+from saliency_cli.inputs.classes import classes_for_model
 from saliency_cli.models import fitting, hub, preprocessing
 from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
 from saliency_cli.models.outputs import find_readout
@@ -88,8 +88,8 @@ def load_model(settings: Settings, weights: str | None = None) -> LoadedModel:
 
 def _load(settings: Settings, weights: str, is_fallback: bool) -> LoadedModel:
     source, name = _split(settings.model)
-    given_names = read_classes(settings.classes) if settings.classes else []
     weights, checkpoint = _find_checkpoint(weights, has_named_weights=source == "torchvision")
+    given_names = classes_for_model(settings.classes, checkpoint.class_names if checkpoint else ())
     published = None if checkpoint or weights == "random" else weights
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(settings.seed)
