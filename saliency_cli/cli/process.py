@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from types import FrameType
@@ -44,7 +45,7 @@ def as_a_command() -> Iterator[None]:
         raise SystemExit(stopped.exit_code) from None
     except Exception as error:
         if log.isEnabledFor(logging.DEBUG):
-            err.print_exception()
+            err.print(plain("".join(traceback.format_exception(error)).rstrip(), lines=True))
         message = (
             error.message
             if isinstance(error, SaliencyError)
