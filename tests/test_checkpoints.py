@@ -53,6 +53,10 @@ def load(path, model=SMALL, **settings):
     return load_model(Settings(model=model, weights=path, **{"input_size": 32, **settings}))
 
 
+def names_of(loaded):
+    return loaded.names.fitting(loaded.module(torch.zeros(2, *loaded.preprocessing.shape)).shape[1]).names
+
+
 def assert_same(loaded, model):
     x = torch.randn(2, *loaded.preprocessing.shape)
     assert torch.equal(loaded.module(x), model.eval()(x))
@@ -96,7 +100,7 @@ def test_wrappings(trained, path, wrap):
     torch.save(wrap(trained.state_dict()), path)
     loaded = load(path, classes="a,b,c")
     assert_same(loaded, trained)
-    assert loaded.class_names == ["a", "b", "c"]
+    assert names_of(loaded) == ["a", "b", "c"]
     assert "The checkpoint's head (fc) has 3 outputs." in loaded.notes
 
 
@@ -109,7 +113,7 @@ def test_formats_have_one_digest(trained, tmp_path):
     models = [load(path) for path in tmp_path.iterdir()]
     assert len({model.weights.digest for model in models}) == 1
     assert_same(models[0], trained)
-    assert models[0].class_names == []
+    assert names_of(models[0]) == []
 
 
 def test_half_precision_saved_on_a_gpu(trained, path, monkeypatch):
@@ -131,15 +135,15 @@ def test_saved_while_pruned(path):
 
 def test_class_names(trained, path):
     torch.save({"model": trained.state_dict(), "class_to_idx": {"b": 1, "c": 2, "a": 0}}, path)
-    assert load(path).class_names == ["a", "b", "c"]
+    assert names_of(load(path)) == ["a", "b", "c"]
     with pytest.raises(UsageError, match="2 names, but the model has 3 outputs"):
-        load(path, classes="ants,bees")
+        names_of(load(path, classes="ants,bees"))
 
 
 def test_one_logit_takes_one_name_or_two(path):
     torch.save(torchvision.models.get_model(SMALL, num_classes=1).state_dict(), path)
-    assert load(path, classes="ants,bees").class_names == ["ants", "bees"]
-    assert load(path, classes="bee").class_names == ["not bee", "bee"]
+    assert names_of(load(path, classes="ants,bees")) == ["ants", "bees"]
+    assert names_of(load(path, classes="bee")) == ["not bee", "bee"]
 
 
 def test_one_input_channel(path):
@@ -253,7 +257,7 @@ def test_a_timm_model_fine_tuned_at_another_size(path):
     model = timm.create_model("test_vit", num_classes=2, in_chans=1, img_size=32)
     torch.save({"state_dict": model.state_dict()}, path)
     loaded = load(path, "timm:test_vit")
-    assert (loaded.preprocessing.shape, loaded.class_names) == ((1, 32, 32), [])
+    assert (loaded.preprocessing.shape, names_of(loaded)) == ((1, 32, 32), [])
     assert_same(loaded, model)
 
 
@@ -431,7 +435,7 @@ def test_mmpretrains_meta(trained, path, meta, expected, warned, caplog):
     torch.save({"meta": meta, "state_dict": trained.state_dict()}, path)
     loaded = load(path, input_size=None)
     assert str(loaded.preprocessing).startswith(expected)
-    assert loaded.class_names == ["a", "b", "c"]
+    assert names_of(loaded) == ["a", "b", "c"]
     assert warned in caplog.text if warned else not caplog.text
 
 

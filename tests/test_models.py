@@ -62,7 +62,7 @@ def test_predictions_equal_timms(settings, timm_probabilities):
     loaded = load(**settings)
     got = loaded.module(inputs(loaded.preprocessing)).softmax(1)
     torch.testing.assert_close(got, timm_probabilities, atol=1e-4, rtol=0)
-    assert loaded.class_names[281].startswith("tabby")
+    assert loaded.names.fitting(1000).names[281].startswith("tabby")
     assert loaded.notes == []
 
 
@@ -73,7 +73,9 @@ def test_predictions_equal_transformers(repo, caplog):
     assert not [record for record in caplog.records if record.name.startswith("saliency_cli")]
     theirs = transformers.pipeline("image-classification", repo, device="cpu")(PHOTOS, top_k=1)
     probabilities, classes = loaded.module(inputs(loaded.preprocessing)).logits.softmax(1).max(1)
-    assert [loaded.class_names[index] for index in classes] == [top["label"] for (top,) in theirs]
+    assert [loaded.names.fitting(1000).names[index] for index in classes] == [
+        top["label"] for (top,) in theirs
+    ]
     assert probabilities.tolist() == pytest.approx([top["score"] for (top,) in theirs], abs=0.01)
 
 
@@ -81,7 +83,7 @@ def test_predictions_equal_transformers(repo, caplog):
 def test_each_class_peaks_on_its_own_side(model):
     loaded = load(model=model, fit="stretch")
     x = inputs(loaded.preprocessing, 2 * [Image.open(SAMPLES / "cat_and_coffee.jpg")])
-    targets = [ClassIndex(loaded.class_names).find(name) for name in ("tabby", "espresso")]
+    targets = [ClassIndex(loaded.names.fitting(1000).names).find(name) for name in ("tabby", "espresso")]
     maps = Explainer(loaded.module, gpus="none", cpu_replicas=1).explain(x, "gradcam", targets)["gradcam"]
     cat, coffee = (maps.amax(1).argmax(1) + 0.5) / maps.shape[2]
     assert cat < 0.5 < coffee
@@ -201,7 +203,7 @@ def test_a_saved_folder_brings_its_metadata(config, tmp_path, processor, options
     processor = getattr(transformers, processor)(**options)
     processor.save_pretrained(tmp_path)
     loaded = load(model=f"hf:{tmp_path}")
-    assert (loaded.class_names, loaded.head) == (["rust", "dent", "crack"], "sigmoid")
+    assert (loaded.names.fitting(3).names, loaded.head) == (["rust", "dent", "crack"], "sigmoid")
     theirs = processor(PHOTOS, return_tensors="pt")["pixel_values"]
     assert (inputs(loaded.preprocessing) - theirs).abs().mean() < 0.003 * theirs.std()
     assert "something other" not in caplog.text

@@ -75,7 +75,8 @@ def _notes(model: PreparedModel, loaded: LoadedModel) -> list[str]:
 
 
 def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
-    task, names = engine.model.task, loaded.class_names
+    task = engine.model.task
+    names, note = loaded.names.fitting(task.outputs)
     return ModelCard(
         name=name,
         weights=loaded.weights,
@@ -86,11 +87,11 @@ def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
         layers=[_card_layer(layer, engine.model.selection.are_branches) for layer in engine.model.layers],
         fingerprint=engine.model.survey.fingerprint,
         auto=Auto(**engine.model.choice._asdict()),
-        notes=[*loaded.notes, *_notes(engine.model, loaded)],
+        notes=[*loaded.notes, *filter(None, [note]), *_notes(engine.model, loaded)],
         output=task.output,
         coverage=engine.model.selection.share,
         libraries=loaded.libraries,
-        classes=names if len(names) == task.classes else [f"class {index}" for index in range(task.classes)],
+        classes=names or [f"class {index}" for index in range(task.classes)],
     )
 
 

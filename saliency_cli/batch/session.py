@@ -65,7 +65,8 @@ class Session:
         here = settings.replace(gpus="none") if settings.ray else settings  # this copy is then only inspected
         loaded = model.load(here, recorded)
         engine = model.engine_for(loaded, here, request, on_passes, model.kept_layers(here, loaded, recorded))
-        if (objection := engine.model.task.objection) and not loaded.class_names:
+        task = engine.model.task
+        if not loaded.names.fitting(task.outputs).names and (objection := task.objection):
             if request.methods and not recorded:
                 raise UsageError(objection)
             warn(objection)
@@ -73,7 +74,7 @@ class Session:
         return model.card_of(settings.model, loaded, engine)
 
     def read_labels(self, card: ModelCard) -> Labels:
-        labels = read_labels(self.settings, self.found, ClassIndex(card.classes))
+        labels = read_labels(self.settings, self.found, ClassIndex.of(card.classes, self.settings.classes))
         for warning in dict.fromkeys(labels.warnings):  # one table may serve both flags
             warn(warning)
         return labels

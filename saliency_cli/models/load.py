@@ -13,13 +13,13 @@ from typing import Literal
 import torch
 from torch import nn
 
-from saliency_cli.errors import SaliencyError, UsageError, counted, first_few, reported_as, warn
+from saliency_cli.errors import SaliencyError, UsageError, first_few, reported_as, warn
 from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.imaging.transform import Behaviour, Transform, read_transform
-from saliency_cli.inputs.classes import read_classes
+from saliency_cli.inputs.classes import classes_for_model
 from saliency_cli.models import fitting, hub, preprocessing
 from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
-from saliency_cli.models.outputs import find_readout
+from saliency_cli.models.names import ClassNames
 from saliency_cli.models.recorded import Training
 from saliency_cli.models.sources import (
     BuildOptions,
@@ -49,7 +49,7 @@ FALLBACKS = {"resnet18": "hf:timm/resnet18.a1_in1k", "resnet50": "hf:timm/resnet
 class LoadedModel:
     module: nn.Module
     preprocessing: Preprocessing
-    class_names: list[str]  # empty if unknown
+    names: ClassNames
     head: Literal["auto", "softmax", "sigmoid"]
     weights: Weights
     notes: list[str]  # what was inferred or assumed
@@ -116,8 +116,8 @@ def _examine(settings: Settings, transform: Transform | None) -> Behaviour | Non
 
 def _load(settings: Settings, weights: str, transform: Behaviour | None, is_fallback: bool) -> LoadedModel:
     source, name = _split(settings.model)
-    given_names = read_classes(settings.classes) if settings.classes else []
     weights, checkpoint = _find_checkpoint(settings, source, weights)
+    given_names = classes_for_model(settings.classes, checkpoint.class_names if checkpoint else ())
     published = None if checkpoint or weights == "random" else weights
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(settings.seed)
@@ -129,13 +129,10 @@ def _load(settings: Settings, weights: str, transform: Behaviour | None, is_fall
         if weights == "random":
             _draw_zero_heads(built.module)
             built.notes.append(f"The weights are random (seed {settings.seed}).")
-        class_names = given_names or built.class_names
-        if given_names or checkpoint or len(class_names) == 1:
-            class_names = _checked_names(built, how, given_names, checkpoint)
     return LoadedModel(
         module=built.module,
         preprocessing=how,
-        class_names=class_names,
+        names=ClassNames.offered(given_names, built.class_names, checkpoint),
         head=built.head if settings.head == "auto" else settings.head,
         weights=Weights(
             source=built.published if published else weights,
@@ -292,32 +289,6 @@ def _channels(built: SourceModel, settings: Settings) -> int:
             built.module(torch.zeros(1, channels, size[0], size[-1]))
             return channels
     return stem if stem and stem in given else usual
-
-
-def _checked_names(
-    built: SourceModel, how: Preprocessing, given: list[str], checkpoint: Checkpoint | None
-) -> list[str]:
-    """The user's names, else the checkpoint's or the architecture's if there is one for each class."""
-    dtype = next((parameter.dtype for parameter in built.module.parameters()), torch.float32)
-    outputs = find_readout(built.module, torch.zeros(2, *how.shape, dtype=dtype)).width
-    saved = checkpoint.class_names if checkpoint else []
-    for names in [given] if given else [saved, built.class_names]:
-        if len(names) not in (outputs, max(2, outputs)):
-            continue
-        if names is saved:
-            built.notes.append("The class names are the checkpoint's.")
-        elif names is not given and checkpoint and not checkpoint.preprocessing:
-            built.notes.append(
-                f"Assumed the architecture's {len(names):,} class names; --classes sets others."
-            )
-        return [f"not {names[0]}", *names] if len(names) == 1 else names
-    if given:
-        has = "one logit, for 2 classes" if outputs == 1 else f"{outputs:,} outputs"
-        raise UsageError(
-            f"--classes gives {counted(len(given), 'name')}, but the model has {has}. "
-            "Give one name per class, in training order, and check --weights."
-        )
-    return []
 
 
 def _digest(model: nn.Module) -> str:

@@ -1,0 +1,42 @@
+"""Whose class names a model gets. Which of them fit is known only once it has run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from saliency_cli.errors import UsageError, counted
+from saliency_cli.models.checkpoints import Checkpoint
+
+
+class Names(NamedTuple):
+    names: list[str]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class ClassNames:
+    choices: tuple[Names, ...]
+    are_given: bool = False
+
+    @classmethod
+    def offered(cls, given: list[str], architectures: list[str], checkpoint: Checkpoint | None) -> Self:
+        """The user's, else the checkpoint's, else the architecture's."""
+        if given:
+            return cls((Names(given),), are_given=True)
+        if checkpoint is None:
+            return cls((Names(architectures),))
+        assumed = f"Assumed the architecture's {len(architectures):,} class names; --classes sets others."
+        saved = Names(checkpoint.class_names, "The class names are the checkpoint's.")
+        return cls((saved, Names(architectures, "" if checkpoint.preprocessing else assumed)))
+
+    def fitting(self, outputs: int) -> Names:
+        """The first with a name for each class, or no names."""
+        for names, note in self.choices:
+            if len(names) in (outputs, max(2, outputs)):
+                return Names([f"not {names[0]}", *names] if len(names) == 1 else names, note)
+        if self.are_given:
+            has = "one logit, for 2 classes" if outputs == 1 else f"{outputs:,} outputs"
+            raise UsageError(
+                f"--classes gives {counted(len(self.choices[0].names), 'name')}, but the model has {has}. "
+                "Give one name per class, in training order, and check --weights."
+            )
+        return Names([])
