@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import hashlib
 import math
 import ntpath
 import os
@@ -85,3 +86,11 @@ def shared_by_threads(
                     undo.close()
 
     return entered
+
+
+def file_sha256(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None

@@ -142,7 +142,7 @@ def test_another_alpha_costs_only_pictures_and_the_loss_is_told_first(again, out
     before, redo = set(results(out)), ["--alpha", "0.8", "--limit", "1"]
     for flags, code in (([], 2), (["--overwrite", "--dry-run"], 0)):
         again(*redo, *flags, code=code)
-        assert "deletes the pictures of 9 maps" in again.last.err and set(results(out)) == before
+        assert "sets aside the pictures of 9 maps" in again.last.err and set(results(out)) == before
     again(*redo, "--overwrite")
     assert set(results(out)) == {name for name in before if "/raw/" in name} | {
         "gradcam/overlay/blue/002.png.png"

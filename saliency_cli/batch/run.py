@@ -1,22 +1,26 @@
 """`saliency run`: work out what the output folder still lacks, and make it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from saliency_cli.batch.auto import resolved
-from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
+from saliency_cli.batch.items import Pending, RunSetup, request_for
 from saliency_cli.batch.progress import Progress
 from saliency_cli.batch.resume import conflicts
 from saliency_cli.batch.resume.commit import commit
 from saliency_cli.batch.resume.plan import plan
+from saliency_cli.batch.resume.standing import Standing
 from saliency_cli.batch.session import Session, open_session
-from saliency_cli.batch.summary import Summary
-from saliency_cli.errors import UsageError, warn
+from saliency_cli.batch.summary import Summary, as_asked
+from saliency_cli.errors import warn
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths
 from saliency_cli.store.card import ModelCard
 from saliency_cli.store.manifest import Manifest
+from saliency_cli.store.record import Record, Result, split
+from saliency_cli.store.revision import Unfinished, conclude, revise
 from saliency_cli.store.runfile import RunFile
 
 
@@ -26,66 +30,76 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
     Images that fail are counted in the summary. Anything else raises SaliencyError.
     """
     with open_session(settings, progress) as session, Manifest(session.folder) as manifest:
-        summary, recorded = session.summary, _read_run_file(session)
+        summary, recorded = session.summary, RunFile.read(session.folder)
         if recorded and conflicts.same_model_without_loading(settings, recorded):
             card = recorded.card
         else:
             card = _open_model(session, recorded, summary.images)
         settings, summary.auto = resolved(settings, card, recorded)
-        if found := conflicts.check(settings, card, recorded, manifest):
-            lost = conflicts.loss(found, manifest)
-            warn(
-                f"--overwrite deletes {lost} made with other settings, and redoes only what is asked for now."
-            )
+        outdating = conflicts.check(settings, card, recorded, manifest)
+        if outdating and (lost := conflicts.loss(outdating, manifest)):
+            warn(f"--overwrite sets aside {lost} made with other settings, unless it redoes them all.")
         setup, labels = RunSetup.of(settings, card), session.read_labels(card)
-        items, moved = plan(setup, session.found, labels, manifest)
+        standing = Standing(setup, session.found, labels, manifest, outdating)
+        unfinished = _unfinished(session, settings, starts_anew=bool(outdating))
+        redo_before = (unfinished.redo_before or manifest.end) if settings.overwrite else 0
+        items = plan(setup, session.found, labels, standing, manifest, redo_before)
         with_targets = [key for key in session.found.keys if setup.targets_for(labels.truth.get(key))]
         summary.note_plan(card, labels, len(with_targets), len(items))
         if settings.dry_run:
             return summary
 
-        if moved:
-            manifest.append(record.line() for record in moved)
+        if items and not session.stages:
+            setup = RunSetup.of(settings, _open_model(session, recorded, len(items)))
+            conflicts.check(settings, setup.card, recorded, manifest)
+        changed = standing.changed_images()
+        if items or changed:
+            options = (recorded.options if recorded else {}) | conflicts.options_in_use(settings)
+            run_file = RunFile(settings.as_json(), setup.card, options, summary.warnings)
+            run_file = run_file if session.stages or not recorded else recorded
+            unfinished = revise(manifest, changed, standing.of, run_file, unfinished)
         if items:
-            card = card if session.stages else _open_model(session, recorded, len(items))
-            _process(session, items, RunSetup.of(settings, card), recorded, manifest)
-        report = _start_report(session, changed=bool(items))
-        asked = (
-            manifest.select(key, settings.methods, setup.targets_for(labels.truth.get(key)))
-            for key in with_targets
+            with _telling_if_stopped(session, unfinished):
+                session.process(items, setup, lambda outcome: commit(outcome.lines, manifest))
+            run_file.write(session.folder)  # again, with the warnings that came up
+        summary.set_aside = _told(conclude(manifest, unfinished))
+        report = _start_report(session, changed=bool(items or changed))
+        summary.tally(
+            (as_asked(manifest, key, setup, labels.truth.get(key)) for key in with_targets),
+            len(card.classes),
         )
-        summary.tally(asked, len(card.classes))
         summary.files = list(map(str, report()))
     return summary
 
 
-def _read_run_file(session: Session) -> RunFile | None:
-    recorded = RunFile.read(session.folder)
-    if recorded is None and session.folder.has(paths.MANIFEST):
-        raise UsageError(
-            f"{session.folder.root} has a {paths.MANIFEST} but no {paths.RUN_FILE} to say what made it. "
-            "Restore that file, or choose another -o."
-        )
-    return recorded
+def _unfinished(session: Session, settings: Settings, starts_anew: bool) -> Unfinished:
+    """An --overwrite goes on where the same one was stopped."""
+    left = Unfinished.read(session.folder)
+    overwriting = (*settings.save, *settings.metric) if settings.overwrite else None
+    if left.overwriting == overwriting and not starts_anew:
+        return left
+    return Unfinished(set_aside=left.set_aside, overwriting=overwriting)
+
+
+def _told(folders: Sequence[Path]) -> list[str]:
+    for folder in folders:
+        warn(f"Results that no longer hold, and were not redone, are set aside in {folder}")
+    return list(map(str, folders))
+
+
+@contextlib.contextmanager
+def _telling_if_stopped(session: Session, unfinished: Unfinished) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        _told([(session.folder.root / name).resolve() for name in unfinished.set_aside])
+        raise
 
 
 def _open_model(session: Session, recorded: RunFile | None, images: int) -> ModelCard:
     settings = session.settings
     everything = [Pending(method, "", settings.save, settings.metric) for method in settings.methods]
     return session.open_model(request_for(settings, everything), images, recorded)
-
-
-def _process(
-    session: Session, items: Sequence[Item], setup: RunSetup, recorded: RunFile | None, manifest: Manifest
-) -> None:
-    settings = setup.settings
-    if found := conflicts.check(settings, setup.card, recorded, manifest):
-        manifest.revise(lambda record: conflicts.remainder(record, found))
-    options = (recorded.options if recorded else {}) | conflicts.options_in_use(settings)
-    run_file = RunFile(settings.as_json(), setup.card, options, session.summary.warnings)
-    run_file.write(session.folder)
-    session.process(items, setup, lambda outcome: commit(outcome.lines, manifest, settings))
-    run_file.write(session.folder)  # again, with the warnings that came up
 
 
 def _start_report(session: Session, changed: bool) -> Callable[[], list[Path]]:

@@ -9,7 +9,9 @@ from saliency_cli.analysis.totals import Score, Totals
 from saliency_cli.errors import warn
 from saliency_cli.inputs.labels import Labels
 from saliency_cli.store.card import ModelCard
-from saliency_cli.store.record import Record, split
+from saliency_cli.store.record import Record, Result, split
+from saliency_cli.store.manifest import Manifest
+from saliency_cli.batch.items import RunSetup
 
 FEW = 12  # predictions are listed up to this many images, and so many failures
 SOME_FAILED = 3
@@ -44,6 +46,7 @@ class Summary:
     failures: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # written besides the maps
+    set_aside: list[str] = field(default_factory=list)  # folders of results that no longer hold
     model: dict[str, Any] = field(default_factory=dict)
     auto: dict[str, Any] | None = None  # the method and views that `-m auto` stood for
     seconds: float = 0.0
@@ -88,3 +91,19 @@ class Summary:
         for flag, doubt in _DOUBTS.items():
             if count := totals.unexpected_flags[flag]:
                 warn(f"1 map is {doubt}." if count == 1 else f"{count:,} maps are {doubt}.")
+
+
+def as_asked(manifest: Manifest, key: str, setup: RunSetup, truth: int | None) -> list[Record]:
+    """The image's records, without what only other commands added to them."""
+    settings, targets = setup.settings, setup.targets_for(truth)
+    results, failures = split(manifest.select(key, settings.methods, targets))
+
+    def trimmed(result: Result) -> Result:
+        result = result.without_metrics(set(result.measured).difference(settings.metric))
+        if result.alike and not result.alike.keys() <= targets.keys():
+            result = result.compared({name: same for name, same in result.alike.items() if name in targets})
+        return result.replace(truth=None) if result.truth and truth is None else result
+
+    return [*map(trimmed, results), *failures]
+
+

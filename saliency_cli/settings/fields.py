@@ -114,7 +114,7 @@ class Settings(BaseModel):
     alpha: Annotated[float, Field(ge=0, le=1), About(
         "Output", "X", "Opacity of the map over the photo.", Scope.PICTURES)] = 0.5
     max_size: Annotated[int, Field(ge=0), About(
-        "Output", "N", "Longest side of a picture; 0 keeps every size.", Scope.RESULT)] = 2048
+        "Output", "N", "Longest side of a picture; 0 keeps every size.", Scope.PICTURES)] = 2048
     report: Annotated[bool, About("Output", "", "Also write report.html and results.csv.")] = False
     overwrite: Annotated[bool, About("Output", "", "Redo results that are already there.")] = False
     dry_run: Annotated[bool, About("Output", "", "Say what would be done, and write nothing.")] = False
@@ -124,7 +124,7 @@ class Settings(BaseModel):
     cpu_replicas: Annotated[v.Replicas, About(
         "Devices", "N", "Model replicas when no GPU is used.")] = "auto"
     batch_size: Annotated[v.AutoCount, About("Devices", "N", "Images per replica.", short="-b")] = "auto"
-    workers: Annotated[v.Threads, About(
+    workers: Annotated[v.Workers, About(
         "Devices", "N", "Processes that decode and write.", short="-j")] = "auto"
     precision: Annotated[Literal["fp32", "bf16", "fp16"], v.ANY_CASE, About(
         "Devices", "TYPE", "fp32, bf16 or fp16.", Scope.RESULT)] = "fp32"

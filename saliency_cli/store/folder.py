@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import shutil
 import uuid
@@ -44,14 +45,45 @@ class OutputFolder:
             self._clear_scratch()
             yield
         finally:
-            self._clear_scratch()
+            with contextlib.suppress(SaliencyError):  # it has been reported, and the next run tries again
+                self._clear_scratch()
             lock.release()
             if is_new and set(os.listdir(self.root)) <= {paths.LOCK}:
                 shutil.rmtree(self.root, ignore_errors=True)
 
     def _clear_scratch(self) -> None:
+        self._finish_renames()
         shutil.rmtree(self.root / paths.SCRATCH, ignore_errors=True)
         self._checked.clear()
+
+    def rename_all(self, moves: dict[str, str]) -> None:
+        """The list is written first, so that after a kill whoever next locks the folder does the rest."""
+        self.write(paths.RENAMES, json.dumps(moves).encode())
+        self._finish_renames()
+
+    def _finish_renames(self) -> None:
+        try:
+            moves = json.loads((self.root / paths.RENAMES).read_bytes())
+        except (OSError, ValueError):
+            return
+        with self.writing():
+            for source, target in moves.items():
+                is_ours = self.is_aside(target) or target in (
+                    paths.RUN_FILE,
+                    paths.MANIFEST,
+                    paths.UNFINISHED,
+                )
+                if is_ours and self.is_result(source) and os.path.lexists(self._for_system(source)):
+                    target = host.long_path(os.path.normpath(self.root / target))
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                    os.replace(self._for_system(source), target)
+            (self.root / paths.RENAMES).unlink()
+
+    def is_aside(self, relative: str) -> bool:
+        """Whether the path is, or lies in, a folder of results that were set aside."""
+        path = os.path.realpath(self.root / relative)
+        prefixes = (os.path.normpath(self.root / each) for each in paths.aside_prefixes(self.root.name))
+        return path.startswith(tuple(prefixes))
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -134,9 +166,12 @@ class OutputFolder:
         except OSError:
             return False
 
+    def is_result(self, relative: str) -> bool:
+        """Whether it lies where we write. An edited manifest cannot reach anything else."""
+        parent = Path(os.path.realpath((self.root / relative).parent))
+        return any(parent.is_relative_to(self.root / name) for name in paths.OWN_NAMES)
+
     def remove_result(self, relative: str) -> None:
-        """Delete a file that the manifest lists. An edited manifest cannot reach anything else."""
-        path = Path(os.path.realpath((self.root / relative).parent), os.path.basename(relative))
-        if any(path.parent.is_relative_to(self.root / name) for name in paths.OWN_NAMES):
+        if self.is_result(relative):
             with self.writing():
-                Path(host.long_path(str(path))).unlink(missing_ok=True)
+                Path(host.long_path(str(self.root / relative))).unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, BinaryIO, Self
 
 from pydantic import ValidationError
@@ -46,7 +46,7 @@ class Manifest:
         self._path = folder.root / paths.MANIFEST
         self._reader: BinaryIO | None = None
         self._writer: BinaryIO | None = None
-        self._index()
+        self.reopen()
 
     def __enter__(self) -> Self:
         return self
@@ -61,10 +61,11 @@ class Manifest:
                     file.close()
         self._reader = self._writer = None
 
-    def _index(self) -> None:
+    def reopen(self) -> None:
+        self.close()
         self._offsets: dict[tuple[str, str], dict[str, int]] = {}  # (method, target) -> image -> offset
         self._latest_keys: dict[int, str] = {}  # by the hash of the source's path
-        self._end, self._ends_in_newline = 0, True
+        self.end, self._ends_in_newline = 0, True
         if not self._path.exists():
             return
         damaged = 0
@@ -77,12 +78,12 @@ class Manifest:
                     break  # torn by a kill: never committed, and the next append replaces it
                 elif line.strip():
                     damaged += 1
-                self._end += len(line)
+                self.end += len(line)
         if damaged:
             warn(f"{damaged} damaged lines of {self._path} are ignored.")
 
     def _note(self, image: str, method: str, target: str, source: str) -> None:
-        self._offsets.setdefault((method, target), {})[image := sys.intern(image)] = self._end
+        self._offsets.setdefault((method, target), {})[image := sys.intern(image)] = self.end
         self._latest_keys[hash(source)] = image
 
     def images(self) -> list[str]:
@@ -100,10 +101,8 @@ class Manifest:
         offset = self._offsets.get((method, target), {}).get(image)
         if offset is None:
             return None
-        self._reader = self._reader or self._path.open("rb")
-        self._reader.seek(offset)
         try:
-            return parse(self._reader.readline())
+            return parse(self._line_at(offset))
         except ValidationError as invalid:
             if not self._strict:
                 return None
@@ -115,8 +114,21 @@ class Manifest:
 
     def of(self, image: str) -> list[Record]:
         """The image's standing records, oldest first."""
-        found = sorted((images[image], pair) for pair, images in self._offsets.items() if image in images)
-        return [record for _, pair in found if (record := self.get(image, *pair))]
+        return [record for _, pair in self._places(image) if (record := self.get(image, *pair))]
+
+    def lines_of(self, image: str) -> list[bytes]:
+        return [self._line_at(offset).rstrip() + b"\n" for offset, _ in self._places(image)]
+
+    def offset(self, record: Record) -> int:
+        return self._offsets[record.method, record.target][record.image]
+
+    def _places(self, image: str) -> list[tuple[int, tuple[str, str]]]:
+        return sorted((images[image], pair) for pair, images in self._offsets.items() if image in images)
+
+    def _line_at(self, offset: int) -> bytes:
+        self._reader = self._reader or self._path.open("rb")
+        self._reader.seek(offset)
+        return self._reader.readline()
 
     def select(self, image: str, methods: Iterable[str], targets: Collection[str]) -> list[Record]:
         return [
@@ -132,24 +144,11 @@ class Manifest:
             if self._writer is None:
                 self.close()  # the reader may have buffered a torn line
                 self._writer = self.folder.inside(paths.MANIFEST).open("ab")
-                self._writer.truncate(self._end)
+                self._writer.truncate(self.end)
                 if not self._ends_in_newline:
-                    self._end += self._writer.write(b"\n")
+                    self.end += self._writer.write(b"\n")
                     self._ends_in_newline = True
             for line in lines:
                 self._note(line.image, line.method, line.target, line.source)
-                self._end += self._writer.write(line.text)
+                self.end += self._writer.write(line.text)
             self._writer.flush()
-
-    def revise(self, remainder: Callable[[Record], Record | None]) -> None:
-        """Cut each record down to its remainder, if any. Files go first, so a kill only leaves work to do."""
-        with self.folder.open(paths.MANIFEST) as file:
-            for record in self:
-                kept = remainder(record)
-                for kind, path in record.files.items():
-                    if kept is None or kind not in kept.files:
-                        self.folder.remove_result(path)
-                if kept is not None:
-                    file.write(kept.line().text)
-            self.close()
-        self._index()

@@ -9,7 +9,8 @@ RUN_FILE, MANIFEST = "run.json", "manifest.jsonl"
 REPORT, RESULTS, REPORT_ASSETS = "report.html", "results.csv", "report_files"
 CHANNELS, CHANNEL_PLOT = "channels.csv", "channels.png"
 LOCK, SCRATCH = ".lock", ".partial"
-STATS_PROGRESS = ".channels.npz"
+STATS_PROGRESS, UNFINISHED = ".channels.npz", ".unfinished.json"
+RENAMES = f"{SCRATCH}/renames.json"
 _SHARED_KINDS = [name for name, kind in FILE_KINDS.items() if kind.for_all_methods]
 OWN_NAMES = frozenset({*METHODS, *_SHARED_KINDS, REPORT_ASSETS, CHANNEL_PLOT, SCRATCH})  # where pictures go
 
@@ -24,6 +25,11 @@ def result_path(kind: str, method: str, key: str, target_suffix: str) -> str:
         ending = f"~{hashlib.sha256(encoded).hexdigest()[:16]}{ending}"
         name = encoded[: _NAME_BYTES - len(ending)].decode(errors="ignore")
     return f"{kind if kind in _SHARED_KINDS else f'{method}/{kind}'}/{folder}{slash}{name}{ending}"
+
+
+def aside_prefixes(output_name: str) -> tuple[str, str]:
+    """With a number, the folders for results that no longer hold: beside the output folder, and inside it."""
+    return f"../{output_name}.set-aside-", "set-aside-"
 
 
 def beside(table: str) -> str:

@@ -1,18 +1,20 @@
 """A line of the manifest. docs/output.md describes the fields."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from saliency_cli.store.card import Stored
+from saliency_cli.targets import keyword_target
 
 SCHEMA = 1
+_ALIKE = "class_insensitive"
 # Readers find every field on every line, so a failure has these too.
 _NO_RESULT: dict[str, Any] = {
     **dict.fromkeys(("class_index", "label", "probability", "prediction", "truth", "against")),
-    **dict.fromkeys(("image_size", "box", "boxes", "sketch")),
+    **dict.fromkeys(("image_size", "box", "boxes", "sketch", "alike")),
     **{"metrics": {}, "curves": {}, "flags": [], "top": [], "measured": []},
 }
 
@@ -58,6 +60,16 @@ class _Record(Stored):
     def replace(self, **changes: Any) -> Self:
         return self.model_validate(self.model_dump() | changes)
 
+    @property
+    def needs_truth(self) -> bool:
+        return _needs_truth(self.target)
+
+    def without_files(self, kinds: Iterable[str]) -> Self:
+        gone = self.files.keys() & kinds
+        return (
+            self.replace(files={k: path for k, path in self.files.items() if k not in gone}) if gone else self
+        )
+
     def line(self) -> "Line":
         fields = self.model_dump()
         fields = fields | _NO_RESULT if isinstance(self, Failure) else fields
@@ -84,6 +96,26 @@ class Result(_Record):
     metrics: dict[str, float]
     curves: dict[str, list[float]] = Field(default_factory=dict)
     sketch: Sketch
+    alike: dict[str, bool] | None = None  # by each other target that it was compared with
+
+    def compared(self, alike: dict[str, bool]) -> Self:
+        flags = [flag for flag in self.flags if flag != _ALIKE]
+        return self.replace(alike=alike, flags=[*flags, _ALIKE] if any(alike.values()) else flags)
+
+    def without_metrics(self, names: Iterable[str]) -> Self:
+        if not (gone := set(self.measured).intersection(names)):
+            return self
+        return self.replace(
+            measured=[name for name in self.measured if name not in gone],
+            metrics={name: value for name, value in self.metrics.items() if name not in gone},
+            curves={name: curve for name, curve in self.curves.items() if name not in gone},
+        )
+
+    def without_truth(self) -> Self | None:
+        if self.needs_truth:
+            return None
+        alike = {name: same for name, same in (self.alike or {}).items() if not _needs_truth(name)}
+        return self.compared(alike).replace(truth=None)
 
     @property
     def is_empty(self) -> bool:
@@ -98,6 +130,10 @@ class Failure(_Record):
 
 Record = Result | Failure
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="status")])
+
+
+def _needs_truth(target: str) -> bool:
+    return (keyword := keyword_target(target)) is not None and keyword.needs_truth
 
 
 def parse(text: bytes) -> Record:

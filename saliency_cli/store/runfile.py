@@ -24,7 +24,12 @@ class RunFile:
     @classmethod
     def read(cls, folder: OutputFolder) -> "RunFile | None":
         path = folder.root / paths.RUN_FILE
+        has_results, restore = folder.has(paths.MANIFEST), "Restore that file, or choose another -o."
         if not path.is_file():
+            if has_results:
+                raise UsageError(
+                    f"{folder.root} has results but no {paths.RUN_FILE} to say what made them. {restore}"
+                )
             return None
         try:
             data = json.loads(path.read_bytes())
@@ -32,12 +37,11 @@ class RunFile:
             return cls(data["settings"], ModelCard(**data["model"]), data["options"], data["warnings"])
         except UsageError:
             raise
-        except (ValueError, KeyError, TypeError, OSError) as error:
-            raise UsageError(
-                f"{path} is damaged, or was not written by saliency. Move it away, or choose another -o."
-            ) from error
+        except (ValueError, KeyError, TypeError, OSError, RecursionError) as error:
+            remedy = restore if has_results else "Move it away, or choose another -o."
+            raise UsageError(f"{path} is damaged, or was not written by saliency. {remedy}") from error
 
-    def write(self, folder: OutputFolder) -> None:
+    def write(self, folder: OutputFolder, name: str = paths.RUN_FILE) -> None:
         data = {
             "schema": SCHEMA,
             "versions": {
@@ -50,4 +54,4 @@ class RunFile:
             "warnings": self.warnings,
             "model": self.card.model_dump(),
         }
-        folder.write(paths.RUN_FILE, json.dumps(data, indent=2, allow_nan=False).encode() + b"\n")
+        folder.write(name, json.dumps(data, indent=2, allow_nan=False).encode() + b"\n")

@@ -2,42 +2,45 @@
 
 from collections.abc import Sequence
 
-from saliency_cli.batch.resume.plan import still_measured
-from saliency_cli.settings import Settings
+from saliency_cli.analysis.totals import truth_of
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Failure, Line, Record, parse
+from saliency_cli.store.record import Failure, Line, Record, Result, parse, split
 
 
-def commit(lines: Sequence[Line], manifest: Manifest, settings: Settings) -> None:
-    """Append one image's records. Each keeps what still holds of the one before; stale files are deleted."""
-    before = [manifest.get(line.image, line.method, line.target) for line in lines]
-    if any(before):
+def commit(lines: Sequence[Line], manifest: Manifest) -> None:
+    """Append one image's records. Each keeps what still holds of the one before, and all share one label."""
+    if lines and (before := {(old.method, old.target): old for old in manifest.of(lines[0].image)}):
         new = [parse(line.text) for line in lines]
-        new = [
-            _with_what_holds(each, old, settings) if old else each
-            for each, old in zip(new, before, strict=True)
-        ]
-        stale = {path for old in before if old for path in old.files.values()}
-        for path in stale.difference(*(record.files.values() for record in new)):
+        replaced = [before.pop((each.method, each.target), None) for each in new]
+        new = [_with_what_holds(each, old) if old else each for each, old in zip(new, replaced, strict=True)]
+        stale = {path for old in replaced if old for path in old.files.values()}
+        for path in stale.difference(*(record.files.values() for record in (*new, *before.values()))):
             manifest.folder.remove_result(path)
+        others = [old for old in split([*before.values()])[0] if old.source_sha256 == new[0].source_sha256]
+        if truth := truth_of([*others, *split(new)[0]]):
+            new = [*(other for other in others if not other.truth), *new]
+            new = [each.replace(truth=truth) if isinstance(each, Result) else each for each in new]
         lines = [record.line() for record in new]
     manifest.append(lines)
 
 
-def _with_what_holds(new: Record, old: Record, settings: Settings) -> Record:
+def _with_what_holds(new: Record, old: Record) -> Record:
     if isinstance(new, Failure):  # a passing fault deletes nothing
-        return new.replace(files=old.files) if new.source_sha256 in (None, old.source_sha256) else new
-    if isinstance(old, Failure) or (new.source_sha256, new.revision) != (old.source_sha256, old.revision):
+        if new.source_sha256 not in (None, old.source_sha256):
+            return new
+        stamp = {name: value for name, value in old if name.startswith("source_")}
+        return new.replace(files=old.files, revision=old.revision, **stamp)
+    if (new.source_sha256, new.revision) != (old.source_sha256, old.revision):
         return new
-    new = new.replace(
-        truth=new.truth if settings.truth else old.truth, boxes=new.boxes if settings.boxes else old.boxes
-    )
+    if isinstance(old, Failure):
+        return new if new.needs_truth else new.replace(files=old.files | new.files)
+    new = new.replace(truth=new.truth or old.truth, boxes=new.boxes or old.boxes)
     if (new.class_index, new.against) != (old.class_index, old.against):
         return new
-    kept = [name for name in still_measured(old, new.boxes) if name not in new.measured]
-    return new.replace(
+    kept = old.without_metrics(new.measured)
+    return new.compared((old.alike or {}) | (new.alike or {})).replace(
         files=old.files | new.files,
-        measured=kept + new.measured,
-        metrics={name: old.metrics[name] for name in kept if name in old.metrics} | new.metrics,
-        curves={name: old.curves[name] for name in kept if name in old.curves} | new.curves,
+        measured=kept.measured + new.measured,
+        metrics=kept.metrics | new.metrics,
+        curves=kept.curves | new.curves,
     )

@@ -2,42 +2,42 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from saliency_cli import catalog
-from saliency_cli.batch.resume.plan import file_sha256
 from saliency_cli.errors import UsageError, counted
+from saliency_cli.host import file_sha256
 from saliency_cli.inputs.classes import read_classes
 from saliency_cli.settings import Scope, Settings, about
 from saliency_cli.store.card import ModelCard
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Record, Result
+from saliency_cli.store.record import Record, Result, split
 from saliency_cli.store.runfile import RunFile
+from saliency_cli.targets import keyword_target
 
-_PICTURES = {name for name, kind in catalog.FILE_KINDS.items() if kind.is_picture}
+_PICTURES = [name for name, kind in catalog.FILE_KINDS.items() if kind.is_picture]
+_OF_A_LAYER = [name for name, kind in catalog.FILE_KINDS.items() if kind.collector]
 
 
 class Conflict(NamedTuple):
     difference: str
-    outdates: Callable[[Record], bool] = lambda _: True
-    pictures_only: bool = False
-
-
-def remainder(record: Record, found: Sequence[Conflict]) -> Record | None:
-    """What still holds of a record under the new settings."""
-    bearing = [conflict for conflict in found if conflict.outdates(record)]
-    if not all(conflict.pictures_only for conflict in bearing):
-        return None
-    gone = _PICTURES if bearing else ()
-    return record.replace(files={kind: path for kind, path in record.files.items() if kind not in gone})
+    leaves: Callable[[Record], Record | None] = lambda _: None  # of a record, under the new setting
 
 
 def loss(found: Sequence[Conflict], manifest: Manifest) -> str:
-    """What --overwrite deletes, in words."""
-    records = (record for record in manifest if isinstance(record, Result))
-    maps = counted(sum(any(conflict.outdates(record) for conflict in found) for record in records), "map")
-    return f"the pictures of {maps}" if all(conflict.pictures_only for conflict in found) else maps
+    """What no longer holds, in words."""
+    lost = Counter[str]()
+    for record in (record for record in manifest if isinstance(record, Result)):
+        left = [conflict.leaves(record) for conflict in found]
+        results, _ = split(list(filter(None, left)))
+        lost[""] += len(results) < len(left)
+        if len(results) == len(left):
+            lost["the pictures of "] += any(each.files != record.files for each in results)
+            lost["the scores of "] += any(each.measured != record.measured for each in results)
+    return " and ".join(f"{part}{counted(count, 'map')}" for part, count in lost.items() if count)
 
 
 def same_model_without_loading(settings: Settings, recorded: RunFile) -> bool:
@@ -66,14 +66,15 @@ def check(
     found = [
         conflict
         for conflict in differences
-        if any(isinstance(record, Result) and conflict.outdates(record) for record in manifest)
+        if any(isinstance(record, Result) and conflict.leaves(record) != record for record in manifest)
     ]
     if found and not settings.overwrite:
+        lost = loss(found, manifest)
         raise UsageError(
             f"{manifest.folder.root} holds results made with other settings: "
             f"{'; '.join(conflict.difference for conflict in found)}. "
-            "Use the same settings, choose another -o, or add --overwrite, "
-            f"which deletes {loss(found, manifest)}."
+            "Use the same settings, choose another -o, or add --overwrite"
+            + (f", which sets aside {lost}." if lost else ".")
         )
     return found
 
@@ -95,17 +96,17 @@ def _changed_settings(settings: Settings, recorded: RunFile, scope: Scope) -> It
 
 
 def _in_settings(settings: Settings, recorded: RunFile) -> Iterator[Conflict]:
-    reach = {Scope.RESULT: lambda _: True, Scope.CAMS: _is_cam, Scope.PICTURES: _has_pictures}
-    for scope, outdates in reach.items():
+    reach = {Scope.RESULT: lambda _: None, Scope.CAMS: _unless_a_cam, Scope.PICTURES: _without_pictures}
+    for scope, leaves in reach.items():
         for name, before, now in _changed_settings(settings, recorded, scope):
-            yield Conflict(
-                _was(f"--{name.replace('_', '-')}", before, now), outdates, scope is Scope.PICTURES
-            )
+            yield Conflict(_was(f"--{name.replace('_', '-')}", before, now), leaves)
     for owner, options in options_in_use(settings).items():
         earlier = catalog.options_of(owner, recorded.options)
         for key, now in options.items():
             if earlier[key] != now:
-                yield Conflict(_was(f"{owner}.{key}", earlier[key], now), _made_by(owner))
+                yield Conflict(
+                    _was(f"{owner}.{key}", earlier[key], now), partial(_without_the_work_of, owner)
+                )
 
 
 def _in_model(card: ModelCard, before: ModelCard) -> Iterator[Conflict]:
@@ -125,12 +126,14 @@ def _in_model(card: ModelCard, before: ModelCard) -> Iterator[Conflict]:
         yield Conflict(_was("--head", before.head, card.head))
     renamed = [pair for pair in zip(before.classes, card.classes, strict=False) if pair[0] != pair[1]]
     if renamed:
-        yield Conflict(_was("a name in --classes", *map(repr, renamed[0])))
+        reordered = not {old for old, _ in renamed}.isdisjoint(new for _, new in renamed)
+        leaves = partial(_renamed, card.classes, reordered)
+        yield Conflict(_was("a name in --classes", *map(repr, renamed[0])), leaves)
     old, new = (
         ("+" if c.has_branches else ",").join(sorted(it.name for it in c.layers)) for c in (before, card)
     )
     if old != new:
-        yield Conflict(_was("--layer", old, new), _uses_layer)
+        yield Conflict(_was("--layer", old, new), _without_the_layer)
 
 
 def _close(logits: list[float], recorded: list[float]) -> bool:
@@ -138,21 +141,38 @@ def _close(logits: list[float], recorded: list[float]) -> bool:
     return all(math.isclose(a, b, abs_tol=tolerance) for a, b in zip(logits, recorded, strict=False))
 
 
-def _made_by(owner: str) -> Callable[[Record], bool]:
-    return lambda record: owner == record.method or (isinstance(record, Result) and owner in record.measured)
+def _without_the_work_of(owner: str, record: Record) -> Record | None:
+    if owner == record.method:
+        return None
+    return record.without_metrics([owner]) if isinstance(record, Result) else record
 
 
-def _is_cam(record: Record) -> bool:
-    return record.method not in catalog.METHODS or catalog.METHODS[record.method].is_cam
+def _unless_a_cam(record: Record) -> Record | None:
+    method = catalog.METHODS.get(record.method)
+    return record if method and not method.is_cam else None
 
 
-def _uses_layer(record: Record) -> bool:
-    return (
-        record.method not in catalog.METHODS
-        or catalog.Need.ACTIVATIONS in catalog.METHODS[record.method].needs
-        or any(kind.collector and name in record.files for name, kind in catalog.FILE_KINDS.items())
-    )
+def _without_the_layer(record: Record) -> Record | None:
+    method = catalog.METHODS.get(record.method)
+    if method is None or catalog.Need.ACTIVATIONS in method.needs:
+        return None
+    return record.without_files(_OF_A_LAYER)
 
 
-def _has_pictures(record: Record) -> bool:
-    return not record.files.keys().isdisjoint(_PICTURES)
+def _without_pictures(record: Record) -> Record:
+    return record.without_files(_PICTURES)
+
+
+def _renamed(names: list[str], reordered: bool, record: Record) -> Record | None:
+    """A map is of an output, whatever that is called. But a name that has moved once chose another output."""
+    if not isinstance(record, Result):
+        return record
+    if reordered:
+        unlabelled = record.compared({}).without_truth() if keyword_target(record.target) else None
+        if unlabelled is None:
+            return None
+        record = unlabelled
+    named = {"prediction": record.prediction, "truth": record.truth}
+    changes = {key: dict(it, label=names[it.class_index]) for key, it in named.items() if it}
+    renamed = record.replace(label=names[record.class_index], **changes)
+    return renamed.without_files(["panel"])  # it has the names in its heading

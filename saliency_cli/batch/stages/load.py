@@ -11,6 +11,7 @@ from PIL import Image
 
 from saliency_cli.batch.items import Item, RunSetup
 from saliency_cli.errors import ImageError
+from saliency_cli.host import long_path
 from saliency_cli.imaging.decode import Decoder
 from saliency_cli.imaging.geometry import Placement, within
 from saliency_cli.imaging.prepare import prepare
@@ -58,7 +59,7 @@ def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
     )
     stamp = Stamp()
     try:
-        with open(item.source, "rb") as file:
+        with open(long_path(item.source), "rb") as file:
             status = os.fstat(file.fileno())
             stamp = Stamp(hashlib.file_digest(file, "sha256").hexdigest(), status.st_size, status.st_mtime_ns)
             file.seek(0)

@@ -46,10 +46,14 @@ def result_record(
     flags = {
         "blank": is_blank(found.raw, kind),
         "no_contrast": subject.is_empty,
-        "class_insensitive": _same_for_another_class(pending.method, explanation, result),
         "unconverged": metrics.get("completeness_error", 0) > _CONVERGED_ERROR,
     }
-    return Result(
+    alike = {
+        name: _same_for_another_class(pending.method, explanation, result.explanations[target])
+        for name, target in setup.targets_for(image.item.truth).items()
+        if name != pending.target_name
+    }
+    record = Result(
         **_identity(image.item, image.stamp, pending),
         **dict(named(subject.answer)),
         against=subject.against.class_index if subject.against else None,
@@ -69,20 +73,21 @@ def result_record(
             if np.isfinite(curve).all()
         },
         sketch=Sketch(**sketch(found.raw, kind)),
+        alike={},
     )
+    return record.compared(alike) if alike else record
 
 
 def _rounded(answer: Answer) -> float:
     return float(f"{answer.probability:.7g}")
 
 
-def _same_for_another_class(method: str, own: Explanation, result: ImageResult) -> bool:
-    if method in CONTROLS or own.subject.against:
+def _same_for_another_class(method: str, own: Explanation, other: Explanation) -> bool:
+    if method in CONTROLS or own.subject.against or other.subject.against:
         return False
-    return any(
-        _correlation(own.maps[method].raw, other.maps[method].raw) > _SAME_MAP_CORRELATION
-        for other in result.explanations.values()
-        if other.subject.answer.class_index != own.subject.answer.class_index and not other.subject.against
+    return (
+        other.subject.answer.class_index != own.subject.answer.class_index
+        and _correlation(own.maps[method].raw, other.maps[method].raw) > _SAME_MAP_CORRELATION
     )
 
 
