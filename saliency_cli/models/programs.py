@@ -2,7 +2,6 @@
 
 import warnings
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import torch
@@ -125,13 +124,8 @@ def _with_layers(exported: ExportedProgram) -> nn.Module:
     module.check_input_constraints = False  # type: ignore[assignment]
     for part in module.modules():  # the choice of a layer reads class names, to pass over attention's insides
         if original := vars(part).get("_ty"):
-            part.__class__ = _named(original.rpartition(".")[2], type(part))
+            part.__class__ = type(original.rpartition(".")[2], (type(part),), {})
     return module
-
-
-@cache
-def _named(name: str, base: type) -> Any:
-    return type(name, (base,), {})
 
 
 def _prepared(program: nn.Module) -> nn.Module:
