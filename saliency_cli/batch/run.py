@@ -19,7 +19,6 @@ from saliency_cli.settings import Settings
 from saliency_cli.store import paths
 from saliency_cli.store.card import ModelCard
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Record, Result, split
 from saliency_cli.store.revision import Unfinished, conclude, revise
 from saliency_cli.store.runfile import RunFile
 
@@ -41,9 +40,8 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
             warn(f"--overwrite sets aside {lost} made with other settings, unless it redoes them all.")
         setup, labels = RunSetup.of(settings, card), session.read_labels(card)
         standing = Standing(setup, session.found, labels, manifest, outdating)
-        unfinished = _unfinished(session, settings, starts_anew=bool(outdating))
-        redo_before = (unfinished.redo_before or manifest.end) if settings.overwrite else 0
-        items = plan(setup, session.found, labels, standing, manifest, redo_before)
+        unfinished = _unfinished(manifest, settings, starts_anew=bool(outdating))
+        items = plan(setup, session.found, labels, standing, manifest, unfinished.redo_before)
         with_targets = [key for key in session.found.keys if setup.targets_for(labels.truth.get(key))]
         summary.note_plan(card, labels, len(with_targets), len(items))
         if settings.dry_run:
@@ -72,13 +70,14 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
     return summary
 
 
-def _unfinished(session: Session, settings: Settings, starts_anew: bool) -> Unfinished:
+def _unfinished(manifest: Manifest, settings: Settings, starts_anew: bool) -> Unfinished:
     """An --overwrite goes on where the same one was stopped."""
-    left = Unfinished.read(session.folder)
+    left = Unfinished.read(manifest.folder)
     overwriting = (*settings.save, *settings.metric) if settings.overwrite else None
     if left.overwriting == overwriting and not starts_anew:
         return left
-    return Unfinished(set_aside=left.set_aside, overwriting=overwriting)
+    redo_before = manifest.end if settings.overwrite else 0
+    return Unfinished(set_aside=left.set_aside, overwriting=overwriting, redo_before=redo_before)
 
 
 def _told(folders: Sequence[Path]) -> list[str]:

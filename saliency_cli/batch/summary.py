@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from saliency_cli.analysis.totals import Score, Totals
+from saliency_cli.batch.items import RunSetup
 from saliency_cli.errors import warn
 from saliency_cli.inputs.labels import Labels
 from saliency_cli.store.card import ModelCard
-from saliency_cli.store.record import Record, Result, split
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.batch.items import RunSetup
+from saliency_cli.store.record import Record, Result, split
 
 FEW = 12  # predictions are listed up to this many images, and so many failures
 SOME_FAILED = 3
@@ -105,5 +105,3 @@ def as_asked(manifest: Manifest, key: str, setup: RunSetup, truth: int | None) -
         return result.replace(truth=None) if result.truth and truth is None else result
 
     return [*map(trimmed, results), *failures]
-
-

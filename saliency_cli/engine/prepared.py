@@ -19,7 +19,7 @@ from saliency_cli.engine.precision import plain_autograd
 from saliency_cli.engine.replica import Replica
 from saliency_cli.engine.replicas import gpu_device
 from saliency_cli.engine.request import Request
-from saliency_cli.engine.suitability import require_suitable
+from saliency_cli.engine.suitability import require_suitable, require_weights
 from saliency_cli.engine.views import plan_views
 from saliency_cli.errors import SaliencyError, UsageError, gist, warn
 from saliency_cli.models import winograd
@@ -165,6 +165,8 @@ class PreparedModel:
         with self._dry_run() as dry:
             for method in request.methods:
                 require_suitable(method, dry, found, layers, self.calling.obstacle)
+            if any(catalog.METRICS[name].needs_randomised_model for name in request.metrics):
+                require_weights(dry)
         for name in request.collectors:
             COLLECTORS[name].check(layers)
             needs |= COLLECTORS[name].needs

@@ -34,6 +34,11 @@ def require_suitable(
         raise UsageError(f"{method} does not suit this model: {reason}")
 
 
+def require_weights(model: nn.Module) -> None:
+    if next(model.parameters(), None) is None:
+        raise UsageError("randomisation needs the model's weights, and this one shows none. Leave it out.")
+
+
 def _objection(
     method: str, model: nn.Module, survey: Survey, layers: Sequence[Layer], obstacle: str
 ) -> str | None:
@@ -42,6 +47,8 @@ def _objection(
     if (to_input or Need.ATTENTION_GRADIENTS in needs) and not survey.input_has_gradient:
         return f"no gradient reaches its input{f' ({obstacle})' if obstacle else ''}. Try occlusion or rise."
     if Need.GUIDED_GRADIENTS in needs:
+        if any("relu" in str(getattr(module, "inlined_graph", "")) for module in model.modules()):
+            return "its ReLUs are compiled to TorchScript. Give the model as Python code, or try saliency."
         with torch.no_grad(), GuidedRelus() as relus:
             survey.run(model, survey.example.clone())
         if not relus.count:

@@ -21,6 +21,9 @@ Rows = Literal[
 _ELEMENTS = 20_000  # per image, that are enough to look at
 _FAINTEST = 1e-4  # a smaller change, relative to the values, may be rounding
 _LEAST_LOCALITY = 0.05
+_FADED = (
+    0.15  # in a deep network, locality fades little by little. Only a sudden loss speaks against a layer.
+)
 _SCRAMBLED = 0.3  # cells that lean this far, but not their own way, stand for other places
 _CLEAR = 0.25  # the locality at which a grid is believed to be mirrored or transposed
 _BETTER = 1.1  # by this factor, a less likely layout must beat a likelier one
@@ -49,7 +52,7 @@ class Placer:
     def __init__(self, input_grid: Grid) -> None:
         self._input_grid, self._reader = input_grid, LayoutReader(input_grid)
         self._proven: set[tuple[str, Grid]] = set()
-        self._latest: Layout | None = None  # that was clearly in place
+        self._latest = Placement(None)  # that was in place
 
     def place(self, module: nn.Module, tensor: Tensor) -> Placement:
         rows = _rows(tensor, 2 + 2 * len(self._input_grid))
@@ -66,7 +69,7 @@ class Placer:
                 best = found
         if best.layout and not best.is_mixed:
             self._proven.add((best.layout.kind, best.layout.grid))
-            self._latest = best.layout
+            self._latest = best
         return best
 
     def _judge(self, rows: Rows, layout: Layout, leanings: Tensor) -> Placement:
@@ -95,11 +98,14 @@ class Placer:
         if locality >= _LEAST_LOCALITY + chance:
             return Placement(rows, layout, locality)
         is_mixed = (layout.kind, layout.grid) in self._proven
+        before, faded = self._latest.layout, self._latest.locality
+        if before and faded is not None and faded < _FADED and (convolved or is_mixed):
+            return Placement(rows, _turned(layout, before.order or usual, before.mirrored), max(locality, 0))
         return Placement(rows, layout if is_mixed else None, locality, is_mixed)
 
     def _voucher(self, layout: Layout) -> Layout | None:
         """The convolved grid that a tiny one was made from."""
-        before = self._latest
+        before = self._latest.layout
         if before and max(layout.grid) <= _TINY and all(map(self._reader.was_convolved, (layout, before))):
             return before if max(before.grid) > _TINY or (layout.kind, layout.grid) in self._proven else None
         return None

@@ -62,8 +62,8 @@ def revise(
             source: f"{aside}/{name}" for name, source in (*old.items(), *zip(files, files, strict=True))
         }
         unfinished = unfinished.model_copy(update={"set_aside": (*unfinished.set_aside, aside)})
-    if unfinished.overwriting is not None and (images or not unfinished.redo_before):
-        end = (folder.root / draft[paths.MANIFEST]).stat().st_size if images else manifest.end
+    if images and unfinished.overwriting is not None:
+        end = (folder.root / draft[paths.MANIFEST]).stat().st_size
         unfinished = unfinished.model_copy(update={"redo_before": end})
     folder.write(draft[paths.UNFINISHED], unfinished.model_dump_json().encode())
     run_file.write(folder, draft[paths.RUN_FILE])
