@@ -43,9 +43,9 @@ def panel(canvas: Canvas, name: str, heading: str, tiles: Sequence[Tile]) -> byt
     """The photo, then each map with a colour bar in its raw units."""
     rows = math.ceil((len(tiles) + 1) / _MOST_COLUMNS)
     columns = math.ceil((len(tiles) + 1) / rows)
-    tall = _CELL * min(max(canvas.picture.height / canvas.picture.width, 0.25), 1.5)
+    tall = _CELL * min(max(canvas.picture.shape[0] / canvas.picture.shape[1], 0.25), 1.5)
     width, height = _GAP + columns * (_CELL + _GAP), _HEADING + rows * (_TITLE + tall + _BAR)
-    pictures = [np.asarray(canvas.picture), *(canvas.overlay(tile.raw, tile.kind) for tile in tiles)]
+    pictures = [canvas.picture, *(canvas.overlay(tile.raw, tile.kind) for tile in tiles)]
     titles = [name if len(name) <= 34 else f"...{name[-31:]}"]
     titles += [tile.title + (" (blank)" if is_blank(tile.raw, tile.kind) else "") for tile in tiles]
     with _drawing:

@@ -1,7 +1,6 @@
 """From a raw map to colours on the photo."""
 
 import base64
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -17,7 +16,7 @@ SIGNED_COLORMAP = "RdBu_r"
 SKETCH_SIDE = 14
 PALETTES: dict[str, bytes] = {}  # those made so far
 _CLIP_PERCENTILE = 99  # a few extreme pixels would leave the rest of a pixel map invisible
-_DIMMED = np.uint16(90)  # of 256
+_DIMMED = 90  # of 256
 _COARSE_SIDE = 32
 
 
@@ -86,13 +85,13 @@ def sketch(raw: np.ndarray, kind: Kind) -> dict[str, Any]:
 class Canvas:
     """One photo, ready to have any number of maps drawn on it."""
 
-    picture: Image.Image
+    picture: np.ndarray  # (height, width, 3) bytes
     box: Box  # what the maps cover, in the picture's pixels
     colormap: str
     alpha: float
 
     def __post_init__(self) -> None:
-        width, height = self.picture.size
+        height, width, _ = self.picture.shape
         left, top = min(round(self.box.left), width - 1), min(round(self.box.top), height - 1)
         right, bottom = max(round(self.box.right), left + 1), max(round(self.box.bottom), top + 1)
         self._map_size = (right - left, bottom - top)
@@ -103,17 +102,12 @@ class Canvas:
 
     @cached_property
     def _seen_part(self) -> Image.Image:
-        return self.picture.crop(self._seen)
+        left, top, right, bottom = self._seen
+        return Image.fromarray(self.picture[top:bottom, left:right])
 
     @cached_property
     def _seen_grey(self) -> Image.Image:
         return self._seen_part.convert("L").convert("RGB")
-
-    @cached_property
-    def _dimmed(self) -> np.ndarray:
-        dimmed = np.asarray(self.picture) * _DIMMED
-        dimmed >>= 8
-        return dimmed
 
     def colormap_for(self, kind: Kind) -> str:
         return SIGNED_COLORMAP if is_signed(kind) else self.colormap
@@ -121,7 +115,7 @@ class Canvas:
     def heatmap(self, raw: np.ndarray, kind: Kind) -> np.ndarray:
         """The colours alone, and black where the model saw nothing."""
         colours = self._colours(self._map_levels(raw, kind), kind)
-        return self._placed(colours, lambda: np.zeros((self.picture.height, self.picture.width, 3), np.uint8))
+        return self._placed(colours, 0)
 
     def overlay(self, raw: np.ndarray, kind: Kind) -> np.ndarray:
         levels = self._map_levels(raw, kind)
@@ -130,7 +124,7 @@ class Canvas:
             blended = Image.blend(self._seen_part, colours, self.alpha)
         else:  # fine or signed marks would drown in the photo's own colours
             blended = Image.composite(colours, self._seen_grey, levels.point(_opacity(self.alpha, kind)))
-        return self._placed(blended, lambda: self._dimmed.astype(np.uint8))
+        return self._placed(blended, _DIMMED)
 
     def _map_levels(self, raw: np.ndarray, kind: Kind) -> Image.Image:
         values = _resized(raw, self._map_size)
@@ -145,11 +139,12 @@ class Canvas:
         indexed.putpalette(palette(self.colormap_for(kind)))
         return indexed.convert("RGB")
 
-    def _placed(self, part: Image.Image, background: Callable[[], np.ndarray]) -> np.ndarray:
-        if part.size == self.picture.size:
-            return np.asarray(part)
-        whole, (left, top, right, bottom) = background(), self._seen
+    def _placed(self, part: Image.Image, brightness: int) -> np.ndarray:
+        """The margins, which the model did not see, keep this much of the photo."""
+        whole, (left, top, right, bottom) = np.empty_like(self.picture), self._seen
         whole[top:bottom, left:right] = np.asarray(part)
+        for margin in (np.s_[:top], np.s_[bottom:], np.s_[top:bottom, :left], np.s_[top:bottom, right:]):
+            whole[margin] = self.picture[margin] * np.uint16(brightness) >> 8
         return whole
 
 

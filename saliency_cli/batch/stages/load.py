@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import threading
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,7 +19,6 @@ from saliency_cli.imaging.transform import Transform, read_transform
 # A 12-megapixel photo halves to 2016, and JPEG decodes at half scale for a fraction of the cost.
 _KEEP_LONGER = 2000
 _DEFAULT_MAX_SIZE = 2048
-_one_import = threading.Lock()
 
 
 class Stamp(NamedTuple):
@@ -35,7 +33,7 @@ class LoadedImage(NamedTuple):
     item: Item
     stamp: Stamp
     model_input: np.ndarray  # uint8 (H, W, C) to be normalised, or float32 (C, H, W) that is finished
-    picture: Image.Image
+    picture: np.ndarray  # (H, W, 3), which waits in less memory than Pillow's image would
     placement: Placement
     flags: tuple[str, ...]
 
@@ -52,8 +50,7 @@ def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
     keep = _KEEP_LONGER if 0 < settings.max_size <= _DEFAULT_MAX_SIZE else settings.max_size
     transform = None
     if settings.transform:
-        with _one_import:
-            transform, keep = _transform(settings.transform, settings.grey, how.transform), 0
+        transform, keep = _transform(settings.transform, settings.grey, how.transform), 0
     decoder = Decoder(
         settings.max_pixels, settings.icc, keep, 2 * max(*how.resize, *how.input_size), how.bands
     )
@@ -72,7 +69,7 @@ def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
     size = within(placement.photo, settings.max_size)
     if picture.size != size:
         picture = picture.resize(size, Image.Resampling.BILINEAR)
-    return LoadedImage(item, stamp, model_input, picture, placement, flags)
+    return LoadedImage(item, stamp, model_input, np.asarray(picture), placement, flags)
 
 
 @lru_cache(maxsize=1)

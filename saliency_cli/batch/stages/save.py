@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import safetensors.numpy
+from PIL import Image
 
 from saliency_cli.batch.items import Outcome, RunSetup
 from saliency_cli.batch.stages.load import FailedImage, LoadedImage
@@ -50,7 +51,9 @@ def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: Outpu
         except ImageError as error:
             records.append(failure_record(item, image.stamp, pending, error))
     if setup.settings.report:
-        folder.write(paths.thumbnail_path(str(image.stamp.source_sha256)), thumbnail(image.picture))
+        folder.write(
+            paths.thumbnail_path(str(image.stamp.source_sha256)), thumbnail(Image.fromarray(image.picture))
+        )
     return Outcome(item.key, [record.line() for record in records])
 
 
@@ -83,7 +86,8 @@ class _Encoders:
     @cached_property
     def _canvas(self) -> Canvas:
         picture, placement, settings = self.image.picture, self.image.placement, self.setup.settings
-        box = placement.box.scaled(picture.width / placement.photo[0], picture.height / placement.photo[1])
+        height, width, _ = picture.shape
+        box = placement.box.scaled(width / placement.photo[0], height / placement.photo[1])
         return Canvas(picture, box, settings.colormap, settings.alpha)
 
     def overlay(self, explanation: Explanation, method: str) -> bytes:

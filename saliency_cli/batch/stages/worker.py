@@ -79,4 +79,4 @@ class Worker:
 
 
 def _pixels(image: LoadedImage) -> int:
-    return image.picture.width * image.picture.height
+    return image.picture.size // 3
