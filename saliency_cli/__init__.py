@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from saliency_cli.batch.explain import explain
     from saliency_cli.batch.run import run
     from saliency_cli.batch.stats import stats
     from saliency_cli.engine.explainer import Explainer
@@ -11,13 +12,14 @@ if TYPE_CHECKING:
     from saliency_cli.settings import Settings
 
 __version__ = "0.1.0"
-__all__ = ["Explainer", "SaliencyError", "Settings", "run", "stats"]
+__all__ = ["Explainer", "SaliencyError", "Settings", "explain", "run", "stats"]
 
 # Imported on first use, because torch takes seconds and most commands never need it.
 _HOMES = {
     "Explainer": "engine.explainer",
     "SaliencyError": "errors",
     "Settings": "settings",
+    "explain": "batch.explain",
     "run": "batch.run",
     "stats": "batch.stats",
 }

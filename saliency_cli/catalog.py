@@ -291,3 +291,12 @@ def parse_options(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def options_of(name: str, given: Options) -> dict[str, Any]:
     """All of a method's or metric's options: the given ones over the defaults."""
     return {key: option.default for key, option in _ENTRIES[name].options.items()} | dict(given.get(name, {}))
+
+
+def title_of(method: str, layers: int = 1, are_branches: bool = False) -> str:
+    if method not in METHODS:  # a later release may have added it
+        return method
+    title = METHODS[method].title
+    if layers > 1 and METHODS[method].is_cam:
+        return f"{title}, {layers} {'branches added' if are_branches else 'layers fused'}"
+    return title

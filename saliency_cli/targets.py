@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from saliency_cli.errors import UsageError
 
@@ -52,6 +53,14 @@ class Contrast(Target):
     needs_truth = is_difference = True
 
 
+@dataclass(frozen=True)
+class Function(Target):
+    """The caller's own score of one image's outputs."""
+
+    name: str
+    score: Callable[[Any], Any] = field(compare=False)
+
+
 TOP1 = Rank(1)
 READING_ORDER = (TOP1, Truth(), Contrast())  # what was said, what was right, and why the one beat the other
 
@@ -61,6 +70,11 @@ def keyword_target(text: str) -> Target | None:
     if ranked := re.fullmatch(r"top([0-9]+)", text):
         return Rank(int(ranked[1]))
     return {"truth": Truth(), "contrast": Contrast()}.get(text)
+
+
+def reading_order(name: str) -> tuple[int, str]:
+    target = keyword_target(name)
+    return (READING_ORDER.index(target), "") if target in READING_ORDER else (len(READING_ORDER), name)
 
 
 def parse_target(text: str, class_count: int, find_class: Callable[[str], int]) -> Target:

@@ -11,7 +11,8 @@ from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import ModelCard
 from saliency_cli.store.record import Line
-from saliency_cli.targets import Target, parse_target
+from saliency_cli.targets import Function, Target, parse_target
+from saliency_cli.tasks.base import Query
 
 
 class Pending(NamedTuple):
@@ -64,6 +65,11 @@ class RunSetup:
             for name, target in self.targets.items()
             if truth is not None or not target.needs_truth
         }
+
+    def query(self, item: Item) -> Query:
+        """Functions come first, so that each has the same place among every image's targets."""
+        targets = sorted(self.targets_for(item.truth).values(), key=lambda it: not isinstance(it, Function))
+        return Query(tuple(targets), item.truth, item.key.encode(errors="surrogatepass"))
 
 
 def request_for(settings: Settings, pending: Sequence[Pending]) -> Request:

@@ -107,6 +107,40 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's o
 
 
 @app.command()
+def figure(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Output folders of runs on the same images.")
+    ],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="A PDF, SVG or PNG.")] = Path(
+        "figure.pdf"
+    ),
+    images: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="The rows, by name or glob.")
+    ] = None,
+    mistakes: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The N most confident mistakes.")
+    ] = None,
+    method: Annotated[
+        list[str] | None, typer.Option("-m", "--method", metavar="NAMES", help="Only these.")
+    ] = None,
+    target: Annotated[
+        list[str] | None, typer.Option("-t", "--target", metavar="NAMES", help="Only these.")
+    ] = None,
+    width: Annotated[float | None, typer.Option(metavar="INCHES", help="Of the whole figure.")] = None,
+    dpi: Annotated[float, typer.Option(metavar="N", help="Of the pictures.")] = 300,
+    crop: Annotated[bool, typer.Option("--crop", help="Cut each picture to what the model saw.")] = False,
+) -> None:
+    """Draw a grid of images by methods, targets or runs, for a paper."""
+    from saliency_cli.report import figure, saved
+
+    page, _ = figure.Page(width, dpi, crop), figure.format_of(output)
+    with quiet_libraries(verbose=False):
+        maps = saved.saved_maps(folders, saved.Choice(images or (), mistakes, method or (), target or ()))
+        figure.save(maps, output, page)
+    out.print(plain(output))
+
+
+@app.command()
 @takes_settings([*in_groups("Model"), "gpus", "seed", "json_summary", "verbose"])
 def inspect(settings: Settings) -> None:
     """Show a model's weights, preprocessing, head and layers, and the visible GPUs."""

@@ -1,7 +1,8 @@
 """The Python interface for tensors: any classifier, any rank of input, any number of devices."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from saliency_cli.engine.request import Batch, Explanation, ImageResult, Request
 from saliency_cli.errors import UsageError, gist, warn
 from saliency_cli.models.closures import never_running
 from saliency_cli.models.copies import private_copy
+from saliency_cli.models.fitting import first_convolution
+from saliency_cli.models.state import glimpse_of, weights_of
 from saliency_cli.settings import Settings
 from saliency_cli.targets import TOP1, Class
 from saliency_cli.tasks.base import Query
@@ -72,6 +75,7 @@ class Explainer:
         head: str = "auto",
         normalisation: tuple[Sequence[float], Sequence[float]] | None = None,
         optimize: bool = False,
+        model_output: str | int | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -81,14 +85,23 @@ class Explainer:
             cpu_replicas=cpu_replicas,
             batch_size=batch_size,
             precision=precision,
+            model_output=None if model_output is None else str(model_output),
             head=head,
             optimize=optimize,
         )
         resolve_gpus(self._settings.gpus)
         self._normalisation = None if normalisation is None else _mean_and_std(normalisation)
+        self._original = weakref.ref(model)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Copy the model again, as it is now."""
+        if (model := self._original()) is None:
+            return  # nobody can have changed it since
         with plain_autograd():
             self._model = private_copy(model)
         self._originals = weakref.WeakSet(model.modules())
+        self._glimpse, self._weights = glimpse_of(model), weights_of(model)
         self._engine: Engine | None = None  # the first batch shows what inputs look like
 
     def capture(self, batch: Inputs, targets: Targets = None) -> Capture:
@@ -163,13 +176,24 @@ class Explainer:
             raise UsageError(f"There are {len(given)} targets for {totals.seen} inputs. Give one each.")
         return totals.tables()
 
+    def _warn_if_outdated(self) -> None:
+        model = self._original()
+        if model is None or self._glimpse is None or self._glimpse == (glimpse := glimpse_of(model)):
+            return
+        self._glimpse = glimpse if weights_of(model) == self._weights else None
+        if self._glimpse is None:
+            warn(
+                "The model's weights have changed since this Explainer copied them, so these are the old "
+                "model's maps. Call refresh() for the new ones."
+            )
+
     def _engine_for(self, inputs: _Inputs) -> Engine:
         if self._normalisation and len(self._normalisation[0]) not in (1, inputs.images.shape[1]):
             raise UsageError(
                 f"The normalisation needs a mean and std for each of {inputs.images.shape[1]} channels."
             )
         if self._engine is None:
-            with never_running(self._originals):
+            with never_running(self._originals), self._minding_the_batch_axis(inputs):
                 shape, further = inputs.images.shape[1:], inputs.further
                 self._engine = Engine(
                     self._model, shape, self._settings, self._normalisation, further=further
@@ -178,16 +202,33 @@ class Explainer:
                 warn(objection)
         return self._engine
 
+    @contextmanager
+    def _minding_the_batch_axis(self, inputs: _Inputs) -> Iterator[None]:
+        """Only the model can say whether three axes are an image or a batch of signals."""
+        shape, stem = inputs.images.shape, first_convolution(self._model)
+        problem = f"The tensor is {shape}, with no batch dimension. Give tensor.unsqueeze(0)."
+        if stem and len(shape) == stem.weight.ndim - 1 and shape[0] == stem.in_channels:
+            try:
+                yield
+            except UsageError as error:
+                raise UsageError(problem) from error
+        else:
+            yield
+
     def _run(
         self, inputs: _Inputs, targets: Targets, request: Request, keys: Iterable[bytes] = repeat(b"")
     ) -> list[ImageResult]:
+        self._warn_if_outdated()
         rows = (
             [TOP1] * len(inputs.images)
             if targets is None
             else map(Class, _per_row(_indices(targets), len(inputs.images)))
         )
         queries = [Query((target,), key=key) for target, key in zip(rows, keys, strict=False)]
-        return self._engine_for(inputs).run(Batch(inputs.images, queries, further=inputs.further), request)
+        with self._minding_the_batch_axis(inputs):
+            return self._engine_for(inputs).run(
+                Batch(inputs.images, queries, further=inputs.further), request
+            )
 
 
 def _only(result: ImageResult) -> Explanation:

@@ -95,14 +95,14 @@ class Canvas:
         left, top = min(round(self.box.left), width - 1), min(round(self.box.top), height - 1)
         right, bottom = max(round(self.box.right), left + 1), max(round(self.box.bottom), top + 1)
         self._map_size = (right - left, bottom - top)
-        self._seen = (max(left, 0), max(top, 0), min(right, width), min(bottom, height))
+        self.seen = (max(left, 0), max(top, 0), min(right, width), min(bottom, height))
         self._visible = np.s_[
-            self._seen[1] - top : self._seen[3] - top, self._seen[0] - left : self._seen[2] - left
+            self.seen[1] - top : self.seen[3] - top, self.seen[0] - left : self.seen[2] - left
         ]
 
     @cached_property
     def _seen_part(self) -> Image.Image:
-        left, top, right, bottom = self._seen
+        left, top, right, bottom = self.seen
         return Image.fromarray(self.picture[top:bottom, left:right])
 
     @cached_property
@@ -141,7 +141,7 @@ class Canvas:
 
     def _placed(self, part: Image.Image, brightness: int) -> np.ndarray:
         """The margins, which the model did not see, keep this much of the photo."""
-        whole, (left, top, right, bottom) = np.empty_like(self.picture), self._seen
+        whole, (left, top, right, bottom) = np.empty_like(self.picture), self.seen
         whole[top:bottom, left:right] = np.asarray(part)
         for margin in (np.s_[:top], np.s_[bottom:], np.s_[top:bottom, :left], np.s_[top:bottom, right:]):
             whole[margin] = self.picture[margin] * np.uint16(brightness) >> 8

@@ -52,7 +52,7 @@ def discover(settings: Settings) -> Found:
     walk = _Walk(os.path.realpath(settings.output))
     start = len(os.path.join(root, ""))
     everything = sorted({path[start:].replace(os.sep, "/") for path in walk.images(inputs)})
-    included, excluded = _matcher(settings.include or ["*"]), _matcher(settings.exclude)
+    included, excluded = matcher(settings.include or ["*"]), matcher(settings.exclude)
     chosen = [key for key in everything if included(key) and not excluded(key)]
     keys = chosen[: settings.limit]
     skipped = walk.skipped + Counter(
@@ -96,7 +96,7 @@ def _existing(path: Path) -> str:
     return os.path.abspath(path)
 
 
-def _matcher(globs: Sequence[str]) -> Callable[[str], bool]:
+def matcher(globs: Sequence[str]) -> Callable[[str], bool]:
     """Whether a glob matches a key, its name or one of its folders. "a[1].jpg" also stands for itself."""
     if not globs or "*" in globs:
         return lambda key: bool(globs)

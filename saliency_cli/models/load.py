@@ -19,6 +19,7 @@ from saliency_cli.imaging.transform import Behaviour, Transform, read_transform
 from saliency_cli.inputs.classes import classes_for_model
 from saliency_cli.models import fitting, hub, preprocessing
 from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
+from saliency_cli.models.copies import private_copy
 from saliency_cli.models.names import ClassNames
 from saliency_cli.models.recorded import Training
 from saliency_cli.models.sources import (
@@ -99,6 +100,22 @@ def load_model(
             f"To choose them without this warning, add `--weights {fallback}`"
         )
         return loaded
+
+
+def is_module(model: object) -> bool:
+    return isinstance(model, nn.Module)
+
+
+def load_live(model: nn.Module, settings: Settings, transform: Transform | None) -> LoadedModel:
+    """A copy of the caller's own module, as it is now."""
+    behaviour = _examine(settings, transform)
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
+        module = private_copy(model)
+        built = SourceModel(module, preprocessing.of_module(module), preprocessing_is_a_guess=True)
+        how = _preprocessing(built, settings, behaviour)
+    names = ClassNames.of_live(classes_for_model(settings.classes, ()), module)
+    weights = Weights(source="live", fallback=False, digest="", file_sha256=None)
+    return LoadedModel(module, how, names, settings.head, weights, built.notes, {}, [os.getcwd()])
 
 
 def _examine(settings: Settings, transform: Transform | None) -> Behaviour | None:

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from torchvision.models import ResNet18_Weights
+
 from saliency_cli.errors import UsageError, counted
+from saliency_cli.inputs.classes import names_from_data
 from saliency_cli.models.checkpoints import Checkpoint
 
 
@@ -27,6 +30,18 @@ class ClassNames:
         assumed = f"Assumed the architecture's {len(architectures):,} class names; --classes sets others."
         saved = Names(checkpoint.class_names, "The class names are the checkpoint's.")
         return cls((saved, Names(architectures, "" if checkpoint.preprocessing else assumed)))
+
+    @classmethod
+    def of_live(cls, given: list[str], model: object) -> Self:
+        """The user's, else those of a Hugging Face config, else ImageNet's."""
+        if given:
+            return cls((Names(given),), are_given=True)
+        by_index = getattr(getattr(model, "config", None), "id2label", None)
+        configured = names_from_data(by_index) if by_index else []
+        imagenet = ResNet18_Weights.DEFAULT.meta["categories"]
+        return cls(
+            (Names(configured), Names(imagenet, "Assumed ImageNet's class names; --classes sets others."))
+        )
 
     def fitting(self, outputs: int) -> Names:
         """The first with a name for each class, or no names."""

@@ -29,7 +29,7 @@ from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
 from saliency_cli.store.record import Record, split
 from saliency_cli.store.runfile import RunFile
-from saliency_cli.targets import READING_ORDER, keyword_target
+from saliency_cli.targets import reading_order
 
 _IMAGES_AT_ONCE = 64
 _FAILURES_LISTED = 200
@@ -125,7 +125,7 @@ def _page(run: RunFile, found: _Contents, assets: Assets, warnings: list[str]) -
         **gallery.index(),
         "classes": [printable(name) for name in classes],
         "methods": methods,
-        "targets": sorted(dict.fromkeys(target for _, target in gallery.pairs), key=_reading_order),
+        "targets": sorted(dict.fromkeys(target for _, target in gallery.pairs), key=reading_order),
         "series": [
             {
                 "method": method,
@@ -169,8 +169,3 @@ def _page(run: RunFile, found: _Contents, assets: Assets, warnings: list[str]) -
         rankings=overview.rankings(totals, found.curves),
         data=data,
     )
-
-
-def _reading_order(name: str) -> int:
-    target = keyword_target(name)
-    return READING_ORDER.index(target) if target in READING_ORDER else len(READING_ORDER)

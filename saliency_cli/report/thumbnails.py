@@ -28,6 +28,14 @@ def ensure_thumbnail(folder: OutputFolder, record: Result, decoder: Decoder) -> 
     path = paths.thumbnail_path(record.source_sha256)
     if folder.has(path):
         return path
+    if (photo := source_photo(record, decoder)) is None:
+        return None
+    folder.write(path, thumbnail(photo))
+    return path
+
+
+def source_photo(record: Result, decoder: Decoder) -> Image.Image | None:
+    """What the record's map lies on, unless the file has gone or changed."""
     if not os.path.isfile(record.source) or "drawn_on_input" in record.flags:
         return None
     try:
@@ -35,8 +43,6 @@ def ensure_thumbnail(folder: OutputFolder, record: Result, decoder: Decoder) -> 
             if hashlib.file_digest(file, "sha256").hexdigest() != record.source_sha256:
                 return None
             file.seek(0)
-            photo = decoder.decode(file)
+            return decoder.decode(file).image
     except (OSError, ImageError):
         return None
-    folder.write(path, thumbnail(photo.image))
-    return path

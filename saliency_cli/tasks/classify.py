@@ -11,8 +11,9 @@ from torch import Tensor
 from saliency_cli.errors import UsageError, warn
 from saliency_cli.models.calling import Forward
 from saliency_cli.models.outputs import Readout, find_readout
-from saliency_cli.targets import Class, Contrast, Rank, Target, Truth
-from saliency_cli.tasks.base import Answer, Prediction, Query, Subject
+from saliency_cli.targets import Class, Contrast, Function, Rank, Target, Truth
+from saliency_cli.tasks.base import Answer, Objective, Prediction, Query, Subject
+from saliency_cli.tasks.function import FunctionObjective
 
 _TOP_LISTED = 5
 
@@ -83,7 +84,7 @@ class Classify:
 
     def interpret(
         self, outputs: Tensor, queries: Sequence[Query]
-    ) -> tuple[list[Prediction], list["ClassObjective"]]:
+    ) -> tuple[list[Prediction], list[Objective]]:
         # By logit, because probabilities tie once they round to 1.
         ranked = self.class_logits(outputs).argsort(dim=1, descending=True, stable=True).cpu().numpy()
         predictions, subjects = [], []
@@ -102,7 +103,12 @@ class Classify:
                     for target, index in zip(query.targets, indices, strict=True)
                 ]
             )
-        return predictions, [ClassObjective.make(self, each, outputs) for each in zip_longest(*subjects)]
+        return predictions, [
+            FunctionObjective(each[0].target, each)
+            if each[0] and isinstance(each[0].target, Function)
+            else ClassObjective.make(self, each, outputs)
+            for each in zip_longest(*subjects)
+        ]
 
     def _class_of(self, target: Target, ranked: Sequence[int], truth: int | None) -> int:
         match target:
@@ -116,7 +122,7 @@ class Classify:
                 )
             case Truth() if truth is not None:
                 return truth
-            case Contrast():
+            case Contrast() | Function():
                 return int(ranked[0])
         raise UsageError(f"A classifier cannot explain {target}.")
 

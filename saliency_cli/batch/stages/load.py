@@ -3,7 +3,7 @@
 import hashlib
 import os
 from functools import lru_cache
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -45,27 +45,30 @@ class FailedImage(NamedTuple):
 
 
 def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
-    settings, how = setup.settings, setup.card.preprocessing
-    # Up to the default, --max-size has no say in the reduction, and so none in the maps.
-    keep = _KEEP_LONGER if 0 < settings.max_size <= _DEFAULT_MAX_SIZE else settings.max_size
-    transform = None
+    settings, stamp, transform = setup.settings, Stamp(), None
     if settings.transform:
-        transform, keep = _transform(settings.transform, settings.grey, how.transform), 0
-    decoder = Decoder(
-        settings.max_pixels, settings.icc, keep, 2 * max(*how.resize, *how.input_size), how.bands
-    )
-    stamp = Stamp()
+        transform = _transform(settings.transform, settings.grey, setup.card.preprocessing.transform)
     try:
         with open(long_path(item.source), "rb") as file:
             status = os.fstat(file.fileno())
             stamp = Stamp(hashlib.file_digest(file, "sha256").hexdigest(), status.st_size, status.st_mtime_ns)
             file.seek(0)
-            photo = decoder.decode(file)
-        model_input, picture, placement, flags = prepare(photo, how, transform)
+            return read(file, item, stamp, setup, transform)
     except OSError as error:
         return FailedImage(item, stamp, ImageError("unreadable", f"Cannot read it: {error.strerror}."))
     except ImageError as error:
         return FailedImage(item, stamp, ImageError(error.code, error.message))  # without its frames' pixels
+
+
+def read(
+    file: BinaryIO, item: Item, stamp: Stamp, setup: RunSetup, transform: Transform | None
+) -> LoadedImage:
+    settings, how = setup.settings, setup.card.preprocessing
+    # Up to the default, --max-size has no say in the reduction, and so none in the maps.
+    keep = _KEEP_LONGER if 0 < settings.max_size <= _DEFAULT_MAX_SIZE else settings.max_size
+    least = 2 * max(*how.resize, *how.input_size)
+    decoder = Decoder(settings.max_pixels, settings.icc, 0 if transform else keep, least, how.bands)
+    model_input, picture, placement, flags = prepare(decoder.decode(file), how, transform)
     size = within(placement.photo, settings.max_size)
     if picture.size != size:
         picture = picture.resize(size, Image.Resampling.BILINEAR)

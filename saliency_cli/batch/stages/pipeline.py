@@ -15,7 +15,6 @@ from saliency_cli.batch.stages.processes import Call
 from saliency_cli.batch.stages.worker import Ready
 from saliency_cli.engine.request import Batch
 from saliency_cli.errors import blaming_the_model
-from saliency_cli.tasks.base import Query
 
 if TYPE_CHECKING:
     from saliency_cli.engine.engine import Engine, Running
@@ -74,7 +73,7 @@ class Pipeline:
             )
             loading = load(following := next(batches, []))  # the slots are free, since that was a copy
             masks = [each.boxes for each in ready.values() if each.boxes is not None]
-            queries = [_query(batch[row], setup) for row in ready]
+            queries = [setup.query(batch[row]) for row in ready]
             with blaming_the_model():
                 running = self.engine.start(
                     Batch(inputs, queries, np.array(masks) if masks else None), batch[0].request
@@ -102,9 +101,3 @@ class Pipeline:
         return (
             step if isinstance(step, Outcome) else outcome for step, outcome in zip(steps, saved, strict=True)
         )
-
-
-def _query(item: Item, setup: RunSetup) -> Query:
-    return Query(
-        tuple(setup.targets_for(item.truth).values()), item.truth, item.key.encode(errors="surrogatepass")
-    )

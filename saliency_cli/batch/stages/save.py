@@ -11,7 +11,7 @@ from PIL import Image
 from saliency_cli.batch.items import Outcome, RunSetup
 from saliency_cli.batch.stages.load import FailedImage, LoadedImage
 from saliency_cli.batch.stages.records import failure_record, result_record
-from saliency_cli.catalog import METHODS
+from saliency_cli.catalog import METHODS, title_of
 from saliency_cli.engine.request import Explanation, ImageResult
 from saliency_cli.errors import ImageError
 from saliency_cli.imaging.geometry import Placement
@@ -32,7 +32,7 @@ def failed(image: FailedImage) -> Outcome:
 
 def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: OutputFolder) -> Outcome:
     item, encoders = image.item, _Encoders(image, setup)
-    result = _upright(result, image.placement)
+    result = upright(result, image.placement)
     records: list[Record] = []
     written = set()  # some files serve all methods
     for pending in item.pending:
@@ -42,7 +42,7 @@ def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: Outpu
             kind: paths.result_path(kind, pending.method, item.key, target.suffix) for kind in pending.kinds
         }
         try:
-            _require_finite(result, explanation, pending.method, setup.settings.precision)
+            require_finite(result, explanation, pending.method, setup.settings.precision)
             for kind, path in files.items():
                 if path not in written:
                     folder.write_result(path, getattr(encoders, kind)(explanation, pending.method))
@@ -57,7 +57,7 @@ def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: Outpu
     return Outcome(item.key, [record.line() for record in records])
 
 
-def _upright(result: ImageResult, placement: Placement) -> ImageResult:
+def upright(result: ImageResult, placement: Placement) -> ImageResult:
     """A transform may have mirrored or turned the photo, and its maps with it."""
     explanations = {
         target: each._replace(
@@ -68,7 +68,7 @@ def _upright(result: ImageResult, placement: Placement) -> ImageResult:
     return result._replace(explanations=explanations)
 
 
-def _require_finite(result: ImageResult, explanation: Explanation, method: str, precision: str) -> None:
+def require_finite(result: ImageResult, explanation: Explanation, method: str, precision: str) -> None:
     remedy = "Check the weights, --mean and --std." if precision == "fp32" else "Try `--precision fp32`."
     if not result.is_finite:
         raise ImageError("non_finite", f"The model's output is NaN or infinite for this image. {remedy}")
@@ -111,8 +111,9 @@ class _Encoders:
         heading = " against ".join(
             f"{self.setup.card.classes[index]} ({chance:.1%})" for index, chance in answers
         )
+        layers = len(self.setup.card.layers), self.setup.card.has_branches
         tiles = [
-            Tile(METHODS[name].title, found.raw, METHODS[name].kind)
+            Tile(title_of(name, *layers), found.raw, METHODS[name].kind)
             for name, found in explanation.maps.items()
             if np.isfinite(found.raw).all()
         ]

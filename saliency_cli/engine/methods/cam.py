@@ -8,6 +8,7 @@ from torch import Tensor
 from saliency_cli.engine.methods.sweeps import once_for_all_targets, per_channel
 from saliency_cli.engine.probe import Probe
 from saliency_cli.engine.spatial import resized, spread
+from saliency_cli.errors import UsageError
 from saliency_cli.tasks.classify import ClassObjective
 
 
@@ -61,7 +62,8 @@ def _first_component(values: Tensor) -> Tensor:
 
 
 def finercam(probe: Probe, rivals: int, strength: float) -> Tensor:
-    assert isinstance(probe.objective, ClassObjective)
+    if not isinstance(probe.objective, ClassObjective):
+        raise UsageError("finercam compares a class with its rivals. For a function, try gradcam.")
     margin = partial(probe.objective.margin, rivals=rivals, strength=strength)
     return weighted(probe.layer_gradients_of(margin).flatten(2).mean(2), probe.activations)
 

@@ -1,0 +1,159 @@
+"""`explain`: a run's stages in this process, with pictures for results and no files."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from saliency_cli.batch import live
+from saliency_cli.batch.auto import resolved
+from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
+from saliency_cli.batch.stages.load import LoadedImage, Stamp, read
+from saliency_cli.batch.stages.records import result_record
+from saliency_cli.batch.stages.save import require_finite, upright
+from saliency_cli.catalog import AUTO, METRICS
+from saliency_cli.engine.request import Batch, ImageResult
+from saliency_cli.errors import ImageError, SaliencyError, UsageError, in_python_terms, warn
+from saliency_cli.imaging.geometry import box_mask
+from saliency_cli.imaging.render import palette
+from saliency_cli.inputs.classes import ClassIndex
+from saliency_cli.inputs.discover import Found
+from saliency_cli.inputs.given import Given, given_images
+from saliency_cli.inputs.labels import Labels, read_labels
+from saliency_cli.models.load import is_module
+from saliency_cli.report.heatmap import Heatmap
+from saliency_cli.report.results import Results
+from saliency_cli.settings import Settings
+from saliency_cli.store.card import ModelCard
+from saliency_cli.targets import Function, Target
+
+_OF_A_RUN = ("inputs", "output", "save", "report", "overwrite", "dry_run", "ray", "workers")
+_OF_A_NAMED_MODEL = ("weights", "model_arg", "trust_pickle")
+
+
+def explain(model: Any, images: Any, **keywords: Any) -> Results:
+    """Heatmaps of photos, as `saliency run` draws them.
+
+    `model` is a module, which is read as it is now and never changed, or what --model takes. `images` is one
+    or several paths, PIL images or uint8 RGB arrays. The keywords are the fields of Settings, and also:
+    `transform` may be a function from a PIL image to the model's input; a `target` may be a function from one
+    image's logits to a score; `truth` may be a class for each image.
+    """
+    is_live = is_module(model)
+    if not is_live and not isinstance(model, str | os.PathLike):
+        raise UsageError(f"The model must be a torch.nn.Module or a name, not {type(model).__name__}.")
+    for name in keywords.keys() & {*_OF_A_RUN, *_OF_A_NAMED_MODEL * is_live}:
+        reason = "writes no files and starts no workers" if name in _OF_A_RUN else "takes this model as it is"
+        raise UsageError(f"explain {reason}, so leave out `{name}`.")
+    function = keywords.pop("transform") if callable(keywords.get("transform")) else None
+    truths = None if isinstance(keywords.get("truth"), str | os.PathLike | None) else keywords.pop("truth")
+    wanted = _listed(keywords.pop("target", "top1"))
+    words = [it for it in wanted if not callable(it)]
+    keywords |= {"target": words} if words or not wanted else {}
+    # The rewrite for speed takes longer than it saves, if it must be made again for every call.
+    defaults = {"method": AUTO, **({"optimize": False} if is_live else {"model": os.fspath(model)})}
+    # Settings cannot hold a list of classes. It needs only to know that there are labels.
+    settings = Settings(**defaults | keywords | ({} if truths is None else {"truth": "folders"}))
+    palette(settings.colormap)
+    with live.opened(model if is_live else None, settings, function) as opened:
+        card = opened.card
+        if opened.is_embedding and words:
+            raise UsageError(f"{opened.engine.model.task.objection} Or give a function as the target.")
+        settings, _ = resolved(settings, card, None)
+        setup = RunSetup(settings, card, _targets(wanted, settings, card))
+        given = given_images(images, settings, card.preprocessing.bands)
+        maps = list(_heatmaps(given, _labels(given, truths, setup), setup, opened))
+    return Results(maps, list(map(in_python_terms, card.notes)))
+
+
+def _listed(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _targets(wanted: Sequence[Any], settings: Settings, card: ModelCard) -> dict[str, Target]:
+    targets: dict[str, Target] = {}
+    for each in wanted:
+        if callable(each):
+            name = getattr(each, "__name__", type(each).__name__).replace("<lambda>", "function")
+            name = f"{name}() {len(targets) + 1}" if f"{name}()" in targets else f"{name}()"
+            targets[name] = Function(name, each)
+        else:
+            targets |= RunSetup.of(settings.replace(target=[each]), card).targets
+    return targets
+
+
+def _labels(given: Sequence[Given], truths: Any, setup: RunSetup) -> Labels:
+    settings, keys = setup.settings, [each.key for each in given]
+    classes = ClassIndex.of(setup.card.classes, settings.classes)
+    paths = [each for each in given if isinstance(each.source, str)]
+    root = str(paths[0].source).removesuffix(paths[0].key.replace("/", os.sep)) if paths else ""
+    from_files = settings if truths is None else settings.model_copy(update={"truth": None})
+    labels = read_labels(from_files, Found(root, sorted(keys), Counter(), False), classes)
+    for warning in dict.fromkeys(labels.warnings):
+        warn(warning)
+    if truths is None:
+        return labels
+    if len(truths := _listed(truths)) != len(keys):
+        raise UsageError(f"`truth` has {len(truths)} classes for {len(keys)} images. Give one each.")
+    indices = (_class_of(truth, classes) for truth in truths)
+    return replace(labels, truth=dict(zip(keys, indices, strict=True)))
+
+
+def _class_of(truth: Any, classes: ClassIndex) -> int:
+    is_index = not isinstance(truth, str) and truth in range(len(classes.names))
+    return int(truth) if is_index else classes.find(str(truth))
+
+
+def _heatmaps(
+    given: Sequence[Given], labels: Labels, setup: RunSetup, opened: live.OpenModel
+) -> Iterator[Heatmap]:
+    settings = setup.settings
+    request = request_for(settings, [Pending(method, "", (), settings.metric) for method in settings.methods])
+    opened.engine.check(request)
+    items = [
+        Item(it.key, it.key, request, (), labels.truth.get(it.key), labels.boxes.get(it.key)) for it in given
+    ]
+    asked = [(it, item) for it, item in zip(given, items, strict=True) if setup.targets_for(item.truth)]
+    step = 2 * opened.engine.step(request)
+    for start in range(0, len(asked), step):
+        images = [_read(it, item, setup, opened) for it, item in asked[start : start + step]]
+        masks = None
+        if any(METRICS[name].needs_boxes for name in request.metrics):
+            masks = np.array([box_mask(image.item.boxes or [], image.placement) for image in images])
+        inputs, queries = np.array([it.model_input for it in images]), [setup.query(it.item) for it in images]
+        for image, result in zip(
+            images, opened.engine.run(Batch(inputs, queries, masks), request), strict=True
+        ):
+            with _naming(image.item.key):
+                yield from _drawn(image, upright(result, image.placement), setup)
+
+
+@contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImageError, OSError) as error:
+        raise SaliencyError(f"{key}: {error}") from error
+
+
+def _read(given: Given, item: Item, setup: RunSetup, opened: live.OpenModel) -> LoadedImage:
+    with _naming(given.key), given.open() as file:
+        return read(file, item, Stamp(source_sha256=""), setup, opened.transform)
+
+
+def _drawn(image: LoadedImage, result: ImageResult, setup: RunSetup) -> Iterator[Heatmap]:
+    settings = setup.settings
+    for (name, target), method in product(setup.targets_for(image.item.truth).items(), settings.methods):
+        explanation = result.explanations[target]
+        require_finite(result, explanation, method, settings.precision)
+        record = result_record(image, result, Pending(method, name, (), ()), setup, {})
+        raw = explanation.maps[method].raw
+        heatmap = Heatmap.of(record, setup.card, raw, image.picture, settings.colormap, settings.alpha)
+        is_function = isinstance(target, Function)
+        yield replace(heatmap, label=name, class_index=None, probability=None) if is_function else heatmap
