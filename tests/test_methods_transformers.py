@@ -55,7 +55,7 @@ VITS = {
 OTHERS = {
     "Swin": lambda: torchvision.models.SwinTransformer([4, 4], 8, [2, 2], [1, 2], [2, 2], num_classes=3),
     "Mixer": lambda: timm.models.MlpMixer(3, SIDE, patch_size=8, num_blocks=4, embed_dim=16),
-    "ConvNeXt": lambda: timm.models.ConvNeXt(3, 3, depths=(1, 1, 1, 1), dims=(8,) * 4, patch_size=2),
+    "ConvNeXt": lambda: timm.models.ConvNeXt(3, 3, depths=(1, 1, 1, 1), dims=(8,) * 4, patch_size=1),
     "PoolFormer": lambda: timm.models.MetaFormer(
         num_classes=3,
         depths=(2, 2),
@@ -195,6 +195,25 @@ def test_fused_attention_and_every_option_run_on_simulated_gpus():
         maps = explainer(model, gpus=[0, 1]).explain(BATCH, methods, **how)
     for method, expected in explainer(model).explain(BATCH, methods, **how).items():
         assert_same(maps[method], expected, 1e-9)
+
+
+class HandWritten(nn.Module):
+    """Gates and norms in the many ways in which people spell them."""
+
+    def forward(self, x):
+        x = x * torch.sigmoid(x.mean(1, keepdim=True)).expand_as(x)
+        x = torch.div(x, other=x.std(2, keepdim=True) + 1)
+        x = x * x.pow(2).mean(2, keepdim=True).rsqrt().type_as(x)
+        x = torch.layer_norm(x, x.shape[2:], None, None, 1e-5, False)
+        x *= x.tanh()
+        return functional.silu(x, inplace=True)
+
+
+def test_the_rules_cover_gates_and_norms_that_are_written_by_hand(terms):
+    model = lively(VITS["mean pooling"], biases=False)
+    model.blocks[3].mlp.act = HandWritten()
+    one(model, "libra")
+    assert_same(terms[-1][0].sum((1, 2)), logits(model)[:, 1], 1e-9)
 
 
 class Sine(nn.Module):

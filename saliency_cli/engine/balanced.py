@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -27,6 +26,7 @@ _GATES |= {"norm", "linalg_norm", "linalg_vector_norm"}
 _ACTIVATIONS = {"gelu", "silu", "mish", "hardswish", "elu", "tanh"}  # each is its input times some weight
 _PRODUCTS = {"mul", "multiply", "matmul", "bmm", "einsum"}
 _QUOTIENTS = {"div", "divide", "truediv", "true_divide"}
+_ATTENTIONS = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _ADDITIVE = re.compile(r"bias|beta|mean|token")  # in the names of parameters and buffers
 _TOLERANCE = 0.01  # of the score
 
@@ -47,10 +47,11 @@ class Balanced(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        live = [tensor for tensor in tensors_in([args, kwargs]) if tensor.requires_grad]
+        name = getattr(func, "__name__", "").strip("_")
+        takes_a_template = name == "to" or name.endswith("_as")  # whose values play no part
+        live = [it for it in tensors_in(args[:1] if takes_a_template else [args, kwargs]) if it.requires_grad]
         if not live or not torch.is_grad_enabled():
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "").strip("_")
         signals = [tensor for tensor in live if tensor not in self._gates]
         output = self._balanced(name, func, signals)(*args, **kwargs)
         if not isinstance(output, Tensor):
@@ -72,8 +73,10 @@ class Balanced(TorchFunctionMode):
         if name in _PRODUCTS:
             return partial(self._product, func, len(signals))
         if name in _QUOTIENTS:
-            return lambda x, divisor, **more: func(x, _constant(divisor), **more)
-        return partial(_FUSED[name], func) if name in _FUSED else func
+            return lambda input, other, **more: func(input, _constant(other), **more)
+        if name in _ATTENTIONS:
+            return lambda query, key, *args, **more: func(query.detach(), key.detach(), *args, **more)
+        return _NORMS.get(name, func)
 
     def _product(self, func: Callable[..., Any], signals: int, *args: Any, **kwargs: Any) -> Tensor:
         factors = (x.detach() if isinstance(x, Tensor) and x in self._gates else x for x in args)
@@ -99,53 +102,48 @@ def _activation(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs
     return input.mul_(weight) if in_place else input * weight
 
 
-def _attention(func: Callable[..., Any], query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return func(query.detach(), key.detach(), *args, **kwargs)
+def _unit(x: Tensor, axes: int, eps: float, centred: bool) -> Tensor:
+    """With a root mean square of one over the last `axes`."""
+    wide, last = widened(x), tuple(range(-axes, 0))
+    wide = wide - wide.mean(last, keepdim=True) if centred else wide
+    return (wide * (wide.detach().square().mean(last, keepdim=True) + eps).rsqrt()).to(x.dtype)
 
 
-def _scaled(x: Tensor, axes: int, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """Divided by its root mean square over the last `axes`."""
-    x = x * (x.detach().square().mean(tuple(range(-axes, 0)), keepdim=True) + eps).rsqrt()
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+# These take the arguments of torch's functions of the same names.
 
 
 def _layer_norm(
-    _: Any, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
-    x, axes = widened(input), len(normalized_shape)
-    centred = x - x.mean(tuple(range(-axes, 0)), keepdim=True)
-    return _scaled(centred, axes, eps, weight, bias).to(input.dtype)
+    return _affine(_unit(input, len(normalized_shape), eps, centred=True), weight, bias)
 
 
-def _rms_norm(_: Any, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
-    x = widened(input)
-    eps = torch.finfo(x.dtype).eps if eps is None else eps
-    return _scaled(x, len(normalized_shape), eps, weight, None).to(input.dtype)
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
+    eps = torch.finfo(widened(input).dtype).eps if eps is None else eps
+    return _affine(_unit(input, len(normalized_shape), eps, centred=False), weight)
 
 
 def _group_norm(
-    _: Any, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
-    groups = input.reshape(len(input), num_groups, -1)
-    x = _layer_norm(_, groups, groups.shape[2:], eps=eps).reshape(input.shape).movedim(1, -1)
-    x = x if weight is None else x * weight
-    return (x if bias is None else x + bias).movedim(-1, 1)
+    x = _unit(input.reshape(len(input), num_groups, -1), 1, eps, centred=True).reshape(input.shape)
+    return _affine(x.movedim(1, -1), weight, bias).movedim(-1, 1)
 
 
-def _normalize(
-    _: Any, input: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None
-) -> Tensor:
+def _normalize(input: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None) -> Tensor:
     return input / input.detach().norm(p, dim, keepdim=True).clamp_min(eps)
 
 
-_FUSED: dict[str, Callable[..., Any]] = {
-    functional.scaled_dot_product_attention.__name__: _attention,
-    functional.multi_head_attention_forward.__name__: _attention,
-    functional.layer_norm.__name__: _layer_norm,
-    functional.rms_norm.__name__: _rms_norm,
-    functional.group_norm.__name__: _group_norm,
-    functional.normalize.__name__: _normalize,
+_NORMS: dict[str, Callable[..., Tensor]] = {
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
+    "normalize": _normalize,
 }
 
 
