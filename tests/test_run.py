@@ -239,8 +239,9 @@ def test_metrics_are_ranked_beside_the_control(saliency, tmp_path):
     flags = ["--metric", "pointing,deletion", "--boxes", tmp_path / "boxes.csv", "--truth", "folders"]
     done = saliency("run", folder, "-o", tmp_path / "out", *model_flags(), *flags, "--json", "--report")
     ranking = json.loads(done.out)["ranking"]
-    for metric in ("pointing", "deletion"):
-        assert [row["method"] for row in ranking if row["metric"] == metric] == ["gradcam", "random"]
+    for metric, controls in (("pointing", {"random", "centre"}), ("deletion", {"random"})):
+        first, *others = (row["method"] for row in ranking if row["metric"] == metric)
+        assert (first, set(others)) == ("gradcam", controls)
     best = next(row for row in ranking if row["metric"] == "pointing")
     assert (best["mean"], best["count"]) == (1, 8)
     assert (tmp_path / "out/report.html").is_file() and (tmp_path / "out/results.csv").is_file()
