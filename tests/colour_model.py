@@ -57,3 +57,8 @@ class Embedding(Colours):
 class Mirroring(Colours):
     def forward(self, x):
         return (super().forward(x) + super().forward(x.flip(3))) / 2
+
+
+class Dropping(Colours):
+    def forward(self, x):
+        return self.fc(nn.functional.dropout(self.features(x), 0.5).mean((2, 3)))

@@ -1,3 +1,4 @@
+import signal
 import sys
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from saliency_cli.cli.app import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and so would all that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -247,6 +247,37 @@ def test_a_target_added_later_is_compared_with_the_first(project):
     assert all("class_insensitive" in record["flags"] for record in records(project.out).values())
 
 
+def test_a_passing_fault_costs_no_score_and_admits_no_other_model(project):
+    project.run(*ALL_KINDS)
+    before = records(project.out)
+    project.run("--save", "heatmap", "--max-pixels", "100", code=3)
+    project.run(*model_flags("Reversed")[:2], code=2)
+    assert project.run(*ALL_KINDS)["done"] == 0 and records(project.out) == before
+
+
+def test_a_moved_data_set_that_is_redone_leaves_nothing_aside(project):
+    project.run()
+    project.data = project.data.rename(project.root / "moved")
+    assert project.run("--fit", "pad", "--overwrite")["set_aside"] == []
+
+
+def test_a_folder_set_aside_stays_once_it_is_used(project, monkeypatch):
+    def commit(lines, manifest, real=run_module.commit):
+        (project.asides()[0] / "notes.txt").touch()
+        real(lines, manifest)
+
+    project.run()
+    monkeypatch.setattr(run_module, "commit", commit)
+    [aside] = project.run("--fit", "pad", "--overwrite")["set_aside"]
+    assert Path(aside, "notes.txt").exists()
+
+
+def test_a_random_model_is_pointed_out_and_resumes(project):
+    for done in (4, 0):
+        assert project.run(*model_flags("Dropping")[:2])["done"] == done
+        assert "two answers for one input" in project.last.err
+
+
 def test_a_damaged_run_file_has_one_remedy(project):
     project.run()
     (project.out / "run.json").write_text('{"schema": 1, "sett')

@@ -82,7 +82,7 @@ def _unfinished(manifest: Manifest, settings: Settings, starts_anew: bool) -> Un
 
 def _told(folders: Sequence[Path]) -> list[str]:
     for folder in folders:
-        warn(f"Results that no longer hold, and were not redone, are set aside in {folder}")
+        warn(f"Results that no longer hold are set aside in {folder}")
     return list(map(str, folders))
 
 
@@ -91,7 +91,9 @@ def _telling_if_stopped(session: Session, unfinished: Unfinished) -> Iterator[No
     try:
         yield
     except BaseException:
-        _told([(session.folder.root / name).resolve() for name in unfinished.set_aside])
+        for name in unfinished.set_aside:
+            folder = (session.folder.root / name).resolve()
+            warn(f"Until they are redone, the old results are set aside in {folder}")
         raise
 
 

@@ -58,6 +58,11 @@ class PreparedModel:
             example = example_input(dry, shape)
             self.task = choose_task(self.calling.bind(dry), example, settings)
             found = survey(dry, example, self._run)
+            if not found.is_repeatable:
+                warn(
+                    "The model gives two answers for one input, so its maps are partly chance. "
+                    "If its forward calls F.dropout, add training=self.training there."
+                )
             self.selection = self._select(found, dry, kept_layers)
         self.survey = self._surveys[shape] = replace(found, flow=None)
         self.layers = self.selection.layers

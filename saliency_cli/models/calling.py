@@ -78,7 +78,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def trying_input(x: Tensor) -> contextlib.AbstractContextManager[None]:
     """A model that fails on its first input of a size most likely takes another."""
     problem = f"The model fails on an input of {'x'.join(map(str, x.shape[1:]))}"
-    return reported_as(problem, "Check the size and the number of channels that it takes.", UsageError)
+    return reported_as(
+        problem, "Check the size (for photos, --input-size) and the channels that it takes.", UsageError
+    )
 
 
 def find_calling(model: nn.Module, example: Tensor, further: Further) -> Calling:

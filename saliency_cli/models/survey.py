@@ -74,6 +74,7 @@ class Survey:
     outputs: Tensor  # for the example, on the CPU
     run: Run
     flow: Flow | None = None
+    is_repeatable: bool = True  # the same input twice gave the same outputs
 
 
 def layer_tensor(output: Any) -> Tensor | None:
@@ -110,9 +111,10 @@ def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
     def measure(name: str, call: int, module: nn.Module, tensor: Tensor | None) -> None:
         placements[name, call] = Placement(None) if tensor is None else placer.place(module, tensor)
 
-    with trying_input(example):
+    with trying_input(example), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # so that even a random model has a fingerprint
         with _visiting(model, measure), torch.no_grad():
-            run(model, trial_inputs(example))
+            once, again = run(model, trial_inputs(example))[:2]
         inputs, recorder = example.clone().requires_grad_(), _Recorder(model, placements)
         with _visiting(model, recorder.record) as started:
             logits = run(model, inputs.clone())
@@ -139,6 +141,7 @@ def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
         outputs=logits.detach().cpu(),
         run=run,
         flow=None if gradient is None else Flow(score, inputs, gradient, nodes),
+        is_repeatable=not (once - again).abs().max() > 1e-3 * once.abs().max(),
     )
 
 

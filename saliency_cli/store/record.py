@@ -126,6 +126,7 @@ class Result(_Record):
 class Failure(_Record):
     status: Literal["error"] = "error"
     error: Error
+    before: Result | None = None  # what a passing fault hides, until the next run
 
 
 Record = Result | Failure
@@ -141,6 +142,10 @@ def parse(text: bytes) -> Record:
         return _RECORD.validate_json(text)
     except ValidationError:  # its quicker parser also refuses the escapes of a name that is not UTF-8
         return _RECORD.validate_python(json.loads(text))
+
+
+def restored(record: Record) -> Record:
+    return record.before if isinstance(record, Failure) and record.before else record
 
 
 def split(records: Sequence[Record]) -> tuple[list[Result], list[Failure]]:

@@ -12,7 +12,7 @@ from saliency_cli.store import paths
 from saliency_cli.store.card import Stored
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Record, Result
+from saliency_cli.store.record import Record, Result, restored
 from saliency_cli.store.runfile import RunFile
 
 
@@ -82,7 +82,11 @@ def conclude(manifest: Manifest, unfinished: Unfinished) -> list[Path]:
             continue
         with Manifest(aside) as old:
             is_redone = all(_has_all_of(manifest.get(r.image, r.method, r.target), r) for r in old)
-        if is_redone:
+            ours = {paths.RUN_FILE, paths.MANIFEST, *(path for r in old for path in r.files.values())}
+        there = (
+            path.relative_to(aside.root).as_posix() for path in aside.root.rglob("*") if not path.is_dir()
+        )
+        if is_redone and ours.issuperset(there):  # otherwise somebody has used it meanwhile
             with folder.writing():
                 (folder.root / paths.SCRATCH).mkdir(exist_ok=True)
                 aside.root.rename(folder.root / paths.SCRATCH / aside.root.name)
@@ -96,14 +100,14 @@ def conclude(manifest: Manifest, unfinished: Unfinished) -> list[Path]:
 def _lost(before: Sequence[Record], after: Sequence[Record]) -> Iterator[Record]:
     """The records that lose something, each with only the files that it loses."""
     standing = {(record.method, record.target): record for record in after}
-    for record in before:
+    for record in map(restored, before):
         now = standing.get((record.method, record.target))
-        if not _has_all_of(now and now.replace(source=record.source), record):
+        if not _has_all_of(now, record):
             yield record.without_files(now.files if now else ())
 
 
 def _has_all_of(new: Record | None, old: Record) -> bool:
-    if new is None or new.source != old.source:
+    if new is None or (new.source != old.source and new.source_sha256 != old.source_sha256):
         return not (isinstance(old, Result) or old.files)
     if isinstance(old, Result) and not (isinstance(new, Result) and {*new.measured} >= {*old.measured}):
         return False

@@ -28,12 +28,9 @@ def _with_what_holds(new: Record, old: Record) -> Record:
     if isinstance(new, Failure):  # a passing fault deletes nothing
         if new.source_sha256 not in (None, old.source_sha256):
             return new
-        stamp = {name: value for name, value in old if name.startswith("source_")}
-        return new.replace(files=old.files, revision=old.revision, **stamp)
-    if (new.source_sha256, new.revision) != (old.source_sha256, old.revision):
+        return new.replace(files=old.files, before=old if isinstance(old, Result) else old.before)
+    if isinstance(old, Failure) or (new.source_sha256, new.revision) != (old.source_sha256, old.revision):
         return new
-    if isinstance(old, Failure):
-        return new if new.needs_truth else new.replace(files=old.files | new.files)
     new = new.replace(truth=new.truth or old.truth, boxes=new.boxes or old.boxes)
     if (new.class_index, new.against) != (old.class_index, old.against):
         return new

@@ -14,7 +14,7 @@ from saliency_cli.inputs.classes import read_classes
 from saliency_cli.settings import Scope, Settings, about
 from saliency_cli.store.card import ModelCard
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Record, Result, split
+from saliency_cli.store.record import Record, Result, restored, split
 from saliency_cli.store.runfile import RunFile
 from saliency_cli.targets import keyword_target
 
@@ -27,10 +27,14 @@ class Conflict(NamedTuple):
     leaves: Callable[[Record], Record | None] = lambda _: None  # of a record, under the new setting
 
 
+def _results(manifest: Manifest) -> Iterator[Result]:
+    return (record for record in map(restored, manifest) if isinstance(record, Result))
+
+
 def loss(found: Sequence[Conflict], manifest: Manifest) -> str:
     """What no longer holds, in words."""
     lost = Counter[str]()
-    for record in (record for record in manifest if isinstance(record, Result)):
+    for record in _results(manifest):
         left = [conflict.leaves(record) for conflict in found]
         results, _ = split(list(filter(None, left)))
         lost[""] += len(results) < len(left)
@@ -66,7 +70,7 @@ def check(
     found = [
         conflict
         for conflict in differences
-        if any(isinstance(record, Result) and conflict.leaves(record) != record for record in manifest)
+        if any(conflict.leaves(record) != record for record in _results(manifest))
     ]
     if found and not settings.overwrite:
         lost = loss(found, manifest)

@@ -12,7 +12,7 @@ from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.labels import Labels
 from saliency_cli.store import paths
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Failure, Record, Result
+from saliency_cli.store.record import Failure, Record, Result, restored
 from saliency_cli.targets import Class
 
 _ABOUT_BOXES = [name for name, metric in METRICS.items() if metric.needs_boxes]
@@ -30,9 +30,9 @@ class Standing:
         self._changed: set[str] = set()
 
     def of(self, key: str) -> list[Record]:
-        records = before = self._manifest.of(key)
-        if not records:
+        if not (before := self._manifest.of(key)):
             return []
+        records = list(map(restored, before))
         for conflict in self._conflicts:
             records = list(filter(None, map(conflict.leaves, records)))
         if key in self._chosen:
@@ -93,7 +93,8 @@ class Standing:
         settings, target = self._setup.settings, self._setup.targets.get(record.target)
         truth, boxes = self._labels.truth.get(record.image), self._labels.boxes.get(record.image)
         if isinstance(record, Failure):
-            return None if settings.truth and truth is None and record.needs_truth else record
+            is_unasked = settings.truth and truth is None and record.needs_truth
+            return None if is_unasked or record.files else record  # nothing says what made those files
         if (
             target
             and record.method in settings.methods
