@@ -12,6 +12,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q saliency_cli  # for the many workers that the tests start
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 sweep: $(VENV)/.installed-dev

@@ -19,6 +19,12 @@ from peers import PREPROCESS
 REPEATS = 15
 
 
+def timed(call, photo):
+    start = time.perf_counter()
+    call(photo)
+    return time.perf_counter() - start
+
+
 def main():
     model, peers_model = (torchvision.models.resnet18().eval() for _ in range(2))
 
@@ -28,7 +34,7 @@ def main():
     def theirs(photo, **keywords):
         image = Image.open(photo).convert("RGB")
         with GradCAM(peers_model, [peers_model.layer4]) as cam:
-            [values] = cam(PREPROCESS(image)[None], **keywords)
+            [values] = cam(PREPROCESS(image)[None], None, **keywords)
         return show_cam_on_image(np.float32(image.resize((224, 224))) / 255, values, use_rgb=True)
 
     def after_a_step(photo):
@@ -40,14 +46,12 @@ def main():
         "`explain`, with `gradcam`": lambda photo: ours(photo, method="gradcam"),
         "pytorch-grad-cam": theirs,
         "pytorch-grad-cam, with `aug_smooth`": lambda photo: theirs(photo, aug_smooth=True),
-        "`explain`, after the weights have changed": after_a_step,
     }
     seconds = {name: [] for name in calls}
     for photo in islice(cycle(sorted(Path(sys.argv[1]).rglob("*.[jJ][pP]*[gG]"))), REPEATS + 1):
         for name, call in calls.items():
-            start = time.perf_counter()
-            call(photo)
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(timed(call, photo))
+    seconds["`explain`, after the weights have changed"] = [timed(after_a_step, photo) for _ in range(4)]
     rows = ([name, f"{Spread.of(each[1:]):.2f}"] for name, each in seconds.items())
     print_table("One photo, from file to overlay", ["", "Seconds"], rows)
 

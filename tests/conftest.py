@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 from typing import NamedTuple
@@ -6,6 +7,9 @@ import pytest
 from hypothesis import settings
 
 from saliency_cli.cli.app import main
+
+# Tests run side by side. Threads that spin while they wait would starve the ones that they wait for.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

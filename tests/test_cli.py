@@ -88,7 +88,8 @@ def test_flags_override_the_config_file(saliency, tmp_path):
 
 def test_inspect_models_methods_and_version(saliency):
     card = json.loads(saliency("inspect", *model_flags(), "--json").out)
-    assert card["layers"] == [{"name": "features", "grid": [16, 16], "channels": 3}]
+    measured = {"is_branch": False, "is_turned": False, "locality": 0.75}
+    assert card["layers"] == [{"name": "features", "grid": [16, 16], "channels": 3, **measured}]
     assert "features.0" in card["usable_layers"]
     assert "features (16x16, 3 channels)" in saliency("inspect", *model_flags()).out
     assert "resnet18" in saliency("models", "resnet").out.split()

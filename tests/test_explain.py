@@ -44,13 +44,11 @@ def peak(result):
 def test_the_pictures_are_the_command_lines(saliency, tmp_path, monkeypatch, model):
     data, out, methods = plant_many(tmp_path / "in", 3), tmp_path / "out", "auto,saliency,smoothgrad"
     flags = ["-m", methods, "-t", "top1,contrast", "--truth", "folders", "--save", "overlay,heatmap,raw"]
-    assert saliency("run", data, "-o", out, *model_flags(), *flags, "--no-optimize").code == 0
+    assert saliency("run", data, "-o", out, *model_flags(), *flags).code == 0
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(subprocess, "Popen", None)
     before, written = set(tmp_path.rglob("*")), records(out)
-    results = explain(
-        model, data, method=methods, target="top1,contrast", truth="folders", optimize=False, **PLAIN
-    )
+    results = explain(model, data, method=methods, target="top1,contrast", truth="folders", **PLAIN)
     assert len(results) == len(written) == 18 and set(tmp_path.rglob("*")) == before
     for each in results:
         record = written[each.image, each.method, each.target]
@@ -134,11 +132,12 @@ def test_the_model_is_read_as_it_is_now_and_left_as_it_was(photo, monkeypatch):
     first = explained()
     model.options["scale"] = 2
     np.testing.assert_allclose(explained().raw, 2 * first.raw, rtol=1e-5)
-    assert len(surveys) == 1 and model.training and model.fc.weight.grad is None
+    np.testing.assert_allclose(explained().raw, 2 * first.raw, rtol=1e-5)
+    assert len(surveys) == 2 and model.training and model.fc.weight.grad is None
     assert all(torch.equal(value, state[key]) for key, value in model.state_dict().items())
     assert torch.equal(seed, torch.get_rng_state())
     model.fc.weight.data[:] = model.fc.weight.data.flip(0)
-    assert (first.label, explained().label, len(surveys)) == ("red", "blue", 2)
+    assert (first.label, explained().label, len(surveys)) == ("red", "blue", 3)
 
 
 @pytest.mark.parametrize(

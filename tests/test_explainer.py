@@ -396,7 +396,7 @@ def test_noise_follows_the_key_and_the_seed_and_not_the_place():
         ({}, {"keys": ["a"]}, "1 keys for 3 inputs"),
         ({}, {"batch": inputs(3)[:0]}, "not empty"),
         ({}, {"batch": inputs(3).byte()}, "floating point"),
-        ({}, {"batch": inputs(3)[0]}, "fails on an input of 16x16"),
+        ({}, {"batch": inputs(3)[0]}, "no batch dimension"),
         (
             {},
             {"method": "integratedgradients", "options": {"integratedgradients.baseline": "black"}},

@@ -19,7 +19,7 @@ from runs import MODELS, lines, model_flags, plant, plant_many, records, results
 from saliency_cli import Settings, run, stats
 from saliency_cli.batch import stats as stats_module
 from saliency_cli.batch.progress import Progress
-from saliency_cli.engine import engine
+from saliency_cli.engine import prepared
 
 SAMPLES = Path(__file__).parents[1] / "sample_images"
 HUB = "timm/resnet18.a1_in1k"
@@ -38,9 +38,9 @@ def pretrained_and_its_transform():
 
 
 def test_the_default_command_on_the_rewritten_model_equals_captum(saliency, tmp_path, monkeypatch):
-    rewritten, optimise = [], engine.optimise
+    rewritten, optimise = [], prepared.optimise
     monkeypatch.setattr(
-        engine, "optimise", lambda *given: rewritten.append(optimise(*given)) or rewritten[-1]
+        prepared, "optimise", lambda *given: rewritten.append(optimise(*given)) or rewritten[-1]
     )
     assert saliency("run", "--weights", f"hf:{HUB}", "--save", "raw", "-o", tmp_path).code == 0
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in rewritten[0].modules())

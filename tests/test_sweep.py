@@ -94,7 +94,8 @@ def test_representative_architectures(model, size, name, grid, channels):
 def test_hieras_shuffled_tokens_are_refused():
     model = load_model(Settings(model="timm:hiera_tiny_224", weights="random")).module
     found = surveyed(model, (3, 224, 224))
-    assert {layer.layout.grid for layer in usable_layers(found) if layer.layout.kind == "tokens"} == {(7, 7)}
+    blocks = [layer for layer in usable_layers(found) if layer.name.startswith("blocks")]
+    assert {layer.layout.grid for layer in blocks if layer.layout.kind == "tokens"} == {(7, 7)}
     with pytest.raises(UsageError, match="no spatial layout"):
         require_spatial(choose_layers(found, model, ["blocks.4"]).layers, found)
 

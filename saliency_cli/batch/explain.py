@@ -55,8 +55,7 @@ def explain(model: Any, images: Any, **keywords: Any) -> Results:
     wanted = _listed(keywords.pop("target", "top1"))
     words = [it for it in wanted if not callable(it)]
     keywords |= {"target": words} if words or not wanted else {}
-    # The rewrite for speed takes longer than it saves, if it must be made again for every call.
-    defaults = {"method": AUTO, **({"optimize": False} if is_live else {"model": os.fspath(model)})}
+    defaults = {"method": AUTO} | ({} if is_live else {"model": os.fspath(model)})
     # Settings cannot hold a list of classes. It needs only to know that there are labels.
     settings = Settings(**defaults | keywords | ({} if truths is None else {"truth": "folders"}))
     palette(settings.colormap)
@@ -90,6 +89,8 @@ def _targets(wanted: Sequence[Any], settings: Settings, card: ModelCard) -> dict
 
 def _labels(given: Sequence[Given], truths: Any, setup: RunSetup) -> Labels:
     settings, keys = setup.settings, [each.key for each in given]
+    if not (settings.truth or settings.boxes):
+        return Labels()
     classes = ClassIndex.of(setup.card.classes, settings.classes)
     paths = [each for each in given if isinstance(each.source, str)]
     root = str(paths[0].source).removesuffix(paths[0].key.replace("/", os.sep)) if paths else ""

@@ -54,7 +54,9 @@ class RunSetup:
 
     @classmethod
     def of(cls, settings: Settings, card: ModelCard) -> Self:
-        find = ClassIndex.of(card.classes, settings.classes).find
+        def find(name: str) -> int:
+            return ClassIndex.of(card.classes, settings.classes).find(name)
+
         return cls(
             settings, card, {name: parse_target(name, len(card.classes), find) for name in settings.target}
         )

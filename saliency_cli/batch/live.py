@@ -14,7 +14,6 @@ from saliency_cli.engine.request import Request
 from saliency_cli.errors import warn
 from saliency_cli.imaging.transform import Transform, read_transform
 from saliency_cli.models.closures import never_running
-from saliency_cli.models.copies import private_copy
 from saliency_cli.models.load import LoadedModel, load_live, load_model
 from saliency_cli.models.state import structure_of, weights_of
 from saliency_cli.settings import Settings
@@ -58,13 +57,11 @@ def opened(model: Any, settings: Settings, function: Callable | None) -> Iterato
     with never_running(set(model.modules()) if state else ()):
         if found is None or found.key != key or not _is_current(found, settings, bool(state)):
             found = _open(key, model, settings, function)
-        elif state:  # the maps always come from a new copy, whatever else may have changed
-            found.engine.use(private_copy(model))
         try:
             yield found
         finally:
             if state:
-                found.engine.release()  # training goes on, and needs the GPU's memory
+                found.engine.free_gpus()  # training goes on, and needs their memory
             _last[:] = [found]
 
 

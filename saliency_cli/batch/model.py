@@ -60,7 +60,12 @@ def kept_layers(settings: Settings, loaded: LoadedModel, recorded: RunFile | Non
     """`--layer auto` means what it meant when the folder was begun."""
     if recorded is None or settings.overwrite or recorded.card.weights.digest != loaded.weights.digest:
         return []
-    return recorded.card.layers if list(settings.layer) == recorded.settings.get("layer") == ["auto"] else []
+    is_auto = list(settings.layer) == recorded.settings.get("layer") == ["auto"]
+    return (
+        recorded.card.layers
+        if is_auto and settings.model_output == recorded.settings.get("model_output")
+        else []
+    )
 
 
 def _notes(model: PreparedModel, loaded: LoadedModel) -> list[str]:

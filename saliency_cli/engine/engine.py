@@ -87,14 +87,10 @@ class Engine:
         """Raises UsageError if the model does not suit the request."""
         self.model.job(request, self._shape)
 
-    def use(self, model: nn.Module) -> None:
-        """Another private copy, of which all that was measured still holds."""
-        self.model.use(model)
-        self.release()
-
-    def release(self) -> None:
-        """Free the devices until the next batch."""
-        self._replicas = None
+    def free_gpus(self) -> None:
+        """Until the next batch."""
+        if self._gpus:
+            self._replicas = None
 
     def step(self, request: Request) -> int:
         """Images per call of the replicas. Multi-pass work fills a batch with copies of one image."""

@@ -73,10 +73,6 @@ class PreparedModel:
         with self._dry_run() as dry:
             return auto.choose(dry, self.survey)
 
-    def use(self, model: nn.Module) -> None:
-        device = device_of(self._model)
-        self._model = model if device.type == "cpu" else copy_to(model, device)
-
     def replica(self, randomising_seed: int | None) -> Replica:
         def tapped(model: nn.Module) -> nn.Module:
             taps.install(copy := weight_sharing_copy(model), [*self.layers, *self._blocks_at(self._shape)])

@@ -1,12 +1,16 @@
 """Telling whether a live model has changed."""
 
 from collections.abc import Hashable, Iterator
+from itertools import chain
 
+import numpy as np
 import torch
 from isal import isal_zlib
 from torch import Tensor, nn
 
 _SAMPLES = 64
+_DEEPEST = 4  # attributes of attributes
+_NO_BEARING = {"training", "_parameters", "_buffers", "_modules"}
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:
@@ -40,20 +44,29 @@ def glimpse_of(model: nn.Module) -> Hashable:
 
 
 def structure_of(model: nn.Module) -> Hashable:
-    """The modules, with their hooks and their plain settings."""
+    """The modules, with their hooks and all else that they hold."""
+    seen: set[int] = set()
+
+    def described(value: object, depth: int = _DEEPEST) -> Hashable:
+        if value is None or isinstance(value, int | float | str | np.generic):
+            return repr(value)
+        if isinstance(value, Tensor | np.ndarray):
+            return _checksum(value) if isinstance(value, Tensor) else isal_zlib.crc32(value.tobytes())
+        if not depth or id(value) in seen or isinstance(value, nn.Module | type):
+            return id(value)
+        if isinstance(value, dict | list | tuple | set):
+            return tuple(
+                described(it, depth - 1)
+                for it in (chain(*value.items()) if isinstance(value, dict) else value)
+            )
+        seen.add(id(value))
+        return id(value), described(getattr(value, "__dict__", None), depth)
+
     return tuple(
         (
             name,
             id(type(module)),
-            id(getattr(type(module), "forward", None)),
-            id(vars(module).get("forward")),
-            *module._forward_hooks,
-            *module._forward_pre_hooks,
-            *(
-                item
-                for item in vars(module).items()
-                if isinstance(item[1], int | float | str) and item[0] != "training"
-            ),
+            *(described(it) for key, it in vars(module).items() if key not in _NO_BEARING),
         )
         for name, module in model.named_modules()
     )
