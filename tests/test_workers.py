@@ -164,3 +164,21 @@ def test_a_killed_run_leaves_no_process_or_shared_memory(tmp_path):
         lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers), seconds=30
     )
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "saliency" in name]
+
+
+def test_workers_take_turns_at_huge_images(saliency, tmp_path, monkeypatch):
+    fail_if_two_decode_at_once = f"""
+        import os, time
+        from saliency_cli.imaging import decode
+
+        def alone(*arguments, real=decode._srgb_over_white):
+            os.mkdir({str(tmp_path / "busy")!r})
+            time.sleep(0.1)
+            os.rmdir({str(tmp_path / "busy")!r})
+            return real(*arguments)
+
+        decode._HUGE_PIXELS, decode._srgb_over_white = 0, alone
+    """
+    in_workers(monkeypatch, tmp_path, fail_if_two_decode_at_once)
+    done = saliency("run", plant_many(tmp_path / "in", 8), "-o", tmp_path / "out", *model_flags(), "-j", "2")
+    assert done.code == 0, done.err

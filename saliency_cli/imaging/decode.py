@@ -32,7 +32,7 @@ _UPRIGHT = {
 }
 _METADATA_BYTES = 16384
 _HUGE_PIXELS = 40_000_000
-_one_huge_image = threading.Lock()  # so that peak memory does not grow with the number of threads
+_among_threads = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Decoder:
     keep_longer: int = 0  # a photo may be reduced as long as its sides stay this long; 0 never reduces
     keep_shorter: int = 1
     bands: int = 0  # if not 0, a file must have this many, and the first three make the picture
+    # Held while a huge image is decoded, so that peak memory does not grow with the number of decoders.
+    turn: contextlib.AbstractContextManager = _among_threads
 
     def decode(self, file: BinaryIO) -> Photo:
         try:
@@ -78,7 +80,7 @@ class Decoder:
             if width * height > self.max_pixels:
                 raise self._too_large(f"{width}x{height}")
             if width * height > _HUGE_PIXELS:
-                held.enter_context(_one_huge_image)
+                held.enter_context(self.turn)
 
         if self.bands:
             return self._decode_bands(file, admit)

@@ -2,10 +2,14 @@
 
 import hashlib
 import os
+import platform
+from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from filelock import FileLock
 from PIL import Image
 
 from saliency_cli.batch.items import Item, RunSetup
@@ -15,6 +19,7 @@ from saliency_cli.imaging.decode import Decoder
 from saliency_cli.imaging.geometry import Placement, within
 from saliency_cli.imaging.prepare import prepare
 from saliency_cli.imaging.transform import Transform, read_transform
+from saliency_cli.store import paths
 
 # A 12-megapixel photo halves to 2016, and JPEG decodes at half scale for a fraction of the cost.
 _KEEP_LONGER = 2000
@@ -68,11 +73,18 @@ def read(
     keep = _KEEP_LONGER if 0 < settings.max_size <= _DEFAULT_MAX_SIZE else settings.max_size
     least = 2 * max(*how.resize, *how.input_size)
     decoder = Decoder(settings.max_pixels, settings.icc, 0 if transform else keep, least, how.bands)
+    if stamp.source_size is not None:  # a run's workers take turns; `explain` writes no file
+        decoder = replace(decoder, turn=_among_workers(settings.output))
     model_input, picture, placement, flags = prepare(decoder.decode(file), how, transform)
     size = within(placement.photo, settings.max_size)
     if picture.size != size:
         picture = picture.resize(size, Image.Resampling.BILINEAR)
     return LoadedImage(item, stamp, model_input, np.asarray(picture), placement, flags)
+
+
+@lru_cache(maxsize=1)
+def _among_workers(output: Path) -> FileLock:
+    return FileLock(output / paths.SCRATCH / f"{platform.node()}.lock")
 
 
 @lru_cache(maxsize=1)
