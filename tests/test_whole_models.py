@@ -149,6 +149,12 @@ def test_a_replaced_program_is_a_conflict(run, tmp_path):
     assert run(*flags).code == 2
 
 
+def test_an_exported_program_is_refused_on_an_old_torch(run, tmp_path, monkeypatch):
+    path = save("exported", net(), tmp_path / "model.pt2")
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0"))
+    assert "needs torch 2.9" in run("--model", path, "--trust-pickle").err
+
+
 def test_an_exported_softmax_is_looked_beneath(run, tmp_path):
     path = save("exported", nn.Sequential(net(), nn.Softmax(1)), tmp_path / "model.pt2")
     assert run("--model", path, "--trust-pickle").code == 0

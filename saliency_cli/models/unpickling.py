@@ -74,6 +74,10 @@ def import_paths(path: Path) -> list[str]:
 
 
 def _running_code(path: Path, program: str | None) -> Any:
+    if program == _EXPORTED and torch.__version__ < "2.9":  # 2.6 loses a transformer's layers
+        raise UsageError(
+            f"A torch.export file needs torch 2.9 or later. Upgrade it, or give {path.name}'s weights."
+        )
     for folder in import_paths(path):
         make_importable(folder)
     try:
