@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch._weights_only_unpickler import get_globals_in_pkl
 
-from saliency_cli.errors import SaliencyError, gist
+from saliency_cli.errors import SaliencyError, UsageError, gist
 from saliency_cli.usercode import make_importable
 
 _TORCHSCRIPT, _EXPORTED = "a TorchScript program", "a torch.export program"
