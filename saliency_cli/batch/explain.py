@@ -13,7 +13,7 @@ import numpy as np
 from saliency_cli.batch import live
 from saliency_cli.batch.auto import resolved
 from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
-from saliency_cli.batch.stages.load import LoadedImage, Stamp, read
+from saliency_cli.batch.stages.load import LoadedImage, Stamp, decoder_for, read
 from saliency_cli.batch.stages.records import result_record
 from saliency_cli.batch.stages.save import require_finite, upright
 from saliency_cli.catalog import AUTO, METRICS
@@ -61,8 +61,8 @@ def explain(model: Any, images: Any, **keywords: Any) -> Results:
     palette(settings.colormap)
     with live.opened(model if is_live else None, settings, function) as opened:
         card = opened.card
-        if opened.is_embedding and words:
-            raise UsageError(f"{opened.engine.model.task.objection} Or give a function as the target.")
+        if opened.objection and words:
+            raise UsageError(f"{opened.objection} Or give a function as the target.")
         settings, _ = resolved(settings, card, None)
         setup = RunSetup(settings, card, _targets(wanted, settings, card))
         given = given_images(images, settings, card.preprocessing.bands)
@@ -145,7 +145,7 @@ def _naming(key: str) -> Iterator[None]:
 
 def _read(given: Given, item: Item, setup: RunSetup, opened: live.OpenModel) -> LoadedImage:
     with _naming(given.key), given.open() as file:
-        return read(file, item, Stamp(source_sha256=""), setup, opened.transform)
+        return read(file, item, Stamp(source_sha256=""), setup, opened.transform, decoder_for(setup))
 
 
 def _drawn(image: LoadedImage, result: ImageResult, setup: RunSetup) -> Iterator[Heatmap]:

@@ -40,7 +40,7 @@ class OpenModel:
     engine: Engine
     card: ModelCard
     transform: Transform | None
-    is_embedding: bool
+    objection: str | None
 
 
 _last: list[OpenModel] = []  # at most one. A call takes it out, so that threads never share it.
@@ -82,9 +82,7 @@ def _open(key: Hashable, model: Any, settings: Settings, function: Callable | No
         name, loaded = type(model).__name__, load_live(model, settings, transform)
         weakref.finalize(model, _last.clear)
     engine = models.engine_for(loaded, settings, Request())
-    task = engine.model.task
-    is_embedding = bool(task.objection) and not loaded.names.fitting(task.outputs).names
     card = models.card_of(name, loaded, engine)
     if any(note.startswith("The preprocessing is assumed") for note in card.notes):
         warn(f"Assumed this preprocessing: {card.preprocessing_text}. Give your own as --transform.")
-    return OpenModel(key, engine, card, transform, is_embedding)
+    return OpenModel(key, engine, card, transform, models.objection_to(loaded, engine))

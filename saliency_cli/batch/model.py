@@ -68,6 +68,12 @@ def kept_layers(settings: Settings, loaded: LoadedModel, recorded: RunFile | Non
     )
 
 
+def objection_to(loaded: LoadedModel, engine: Engine) -> str | None:
+    """Why the outputs seem to be no class scores, unless there is a name for each."""
+    task = engine.model.task
+    return None if loaded.names.fitting(task.outputs).names else task.objection
+
+
 def _notes(model: PreparedModel, loaded: LoadedModel) -> list[str]:
     notes = list(model.calling.notes)
     if model.selection.are_branches:

@@ -65,8 +65,7 @@ class Session:
         here = settings.replace(gpus="none") if settings.ray else settings  # this copy is then only inspected
         loaded = model.load(here, recorded)
         engine = model.engine_for(loaded, here, request, on_passes, model.kept_layers(here, loaded, recorded))
-        task = engine.model.task
-        if not loaded.names.fitting(task.outputs).names and (objection := task.objection):
+        if objection := model.objection_to(loaded, engine):
             if request.methods and not recorded:
                 raise UsageError(objection)
             warn(objection)

@@ -15,7 +15,7 @@ import jinja2
 from saliency_cli import __version__
 from saliency_cli.analysis.totals import Totals, current, wilson
 from saliency_cli.catalog import CONTROLS, METHODS
-from saliency_cli.errors import UsageError, warn
+from saliency_cli.errors import warn
 from saliency_cli.host import usable_cores
 from saliency_cli.imaging.decode import Decoder
 from saliency_cli.imaging.render import SIGNED_COLORMAP, SKETCH_SIDE, is_signed, palette
@@ -59,11 +59,7 @@ class _Contents:
 
 def build_report(folder: OutputFolder) -> list[Path]:
     """Write the page and the table of whatever the manifest holds. The caller holds the folder's lock."""
-    run = RunFile.read(folder)
-    if run is None:
-        raise UsageError(
-            f"{folder.root} has no {paths.RUN_FILE}. Give the output folder of a `saliency run`."
-        )
+    run = RunFile.require(folder)
     assets = Assets(folder)
     found = _Contents(Totals(len(run.card.classes)), Gallery(assets))
     with folder.writing(), tempfile.TemporaryFile("w+", encoding="ascii", dir=folder.root) as spool:

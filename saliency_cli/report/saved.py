@@ -88,11 +88,7 @@ def saved_maps(folders: Sequence[Path], choice: Choice) -> list[Heatmap]:
 
 
 def _open(folder: OutputFolder, stack: ExitStack) -> _Run:
-    if (file := RunFile.read(folder)) is None:
-        raise UsageError(
-            f"{folder.root} has no {paths.RUN_FILE}. Give the output folder of a `saliency run`."
-        )
-    return _Run(file, stack.enter_context(Manifest(folder, strict=True)))
+    return _Run(RunFile.require(folder), stack.enter_context(Manifest(folder, strict=True)))
 
 
 def _rows(run: _Run, choice: Choice) -> list[str]:

@@ -41,6 +41,14 @@ class RunFile:
             remedy = restore if has_results else "Move it away, or choose another -o."
             raise UsageError(f"{path} is damaged, or was not written by saliency. {remedy}") from error
 
+    @classmethod
+    def require(cls, folder: OutputFolder) -> "RunFile":
+        if (found := cls.read(folder)) is None:
+            raise UsageError(
+                f"{folder.root} has no {paths.RUN_FILE}. Give the output folder of a `saliency run`."
+            )
+        return found
+
     def write(self, folder: OutputFolder, name: str = paths.RUN_FILE) -> None:
         data = {
             "schema": SCHEMA,

@@ -53,28 +53,31 @@ def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
     settings, stamp, transform = setup.settings, Stamp(), None
     if settings.transform:
         transform = _transform(settings.transform, settings.grey, setup.card.preprocessing.transform)
+    decoder = replace(decoder_for(setup), turn=_among_workers(settings.output))
     try:
         with open(long_path(item.source), "rb") as file:
             status = os.fstat(file.fileno())
             stamp = Stamp(hashlib.file_digest(file, "sha256").hexdigest(), status.st_size, status.st_mtime_ns)
             file.seek(0)
-            return read(file, item, stamp, setup, transform)
+            return read(file, item, stamp, setup, transform, decoder)
     except OSError as error:
         return FailedImage(item, stamp, ImageError("unreadable", f"Cannot read it: {error.strerror}."))
     except ImageError as error:
         return FailedImage(item, stamp, ImageError(error.code, error.message))  # without its frames' pixels
 
 
-def read(
-    file: BinaryIO, item: Item, stamp: Stamp, setup: RunSetup, transform: Transform | None
-) -> LoadedImage:
+def decoder_for(setup: RunSetup) -> Decoder:
     settings, how = setup.settings, setup.card.preprocessing
     # Up to the default, --max-size has no say in the reduction, and so none in the maps.
     keep = _KEEP_LONGER if 0 < settings.max_size <= _DEFAULT_MAX_SIZE else settings.max_size
     least = 2 * max(*how.resize, *how.input_size)
-    decoder = Decoder(settings.max_pixels, settings.icc, 0 if transform else keep, least, how.bands)
-    if stamp.source_size is not None:  # a run's workers take turns; `explain` writes no file
-        decoder = replace(decoder, turn=_among_workers(settings.output))
+    return Decoder(settings.max_pixels, settings.icc, 0 if how.transform else keep, least, how.bands)
+
+
+def read(
+    file: BinaryIO, item: Item, stamp: Stamp, setup: RunSetup, transform: Transform | None, decoder: Decoder
+) -> LoadedImage:
+    settings, how = setup.settings, setup.card.preprocessing
     model_input, picture, placement, flags = prepare(decoder.decode(file), how, transform)
     size = within(placement.photo, settings.max_size)
     if picture.size != size:
