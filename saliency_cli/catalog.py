@@ -14,6 +14,8 @@ from saliency_cli.errors import UsageError, nearest
 # How a map's values are read and drawn: coarse and from zero up; coarse with an arbitrary floor;
 # a magnitude per pixel; signed per pixel; signed and coarse.
 Kind = Literal["cam", "relative", "pixels", "signed pixels", "signed"]
+# What --truth holds. "class or classes" takes a table's word for which of the two it is.
+TruthForm = Literal["class", "classes", "class or classes", "values", "objects", "masks"]
 Options = Mapping[str, Mapping[str, Any]]
 
 

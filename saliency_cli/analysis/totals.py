@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from saliency_cli.analysis.centre import centre_scores
+from saliency_cli.analysis.scorecards import Scoring
 from saliency_cli.catalog import CENTRE, METRICS
 from saliency_cli.store.record import NamedClass, Record, Result, split
 from saliency_cli.targets import keyword_target
@@ -74,8 +75,9 @@ class _Sample:
 
 
 class Totals:
-    def __init__(self, class_count: int) -> None:
+    def __init__(self, class_count: int, task: str = "classify") -> None:
         self.class_count = class_count
+        self.scoring = Scoring(task)
         self.images = 0  # the failed ones included
         self.failed = 0
         self.labelled = 0
@@ -91,8 +93,11 @@ class Totals:
         done, failures = split(records)
         self.images += 1
         self.failed += bool(failures)
-        if truth := truth_of(done):
-            true, predicted = truth.class_index, done[-1].prediction.class_index
+        known = next((result for result in reversed(done) if result.has_truth), None)
+        if known and known.judged is not None:
+            self.scoring.add(known.judged)
+        elif known and known.confusion:
+            true, predicted = known.confusion
             self.labelled += 1
             self.correct += true == predicted
             self.confusion[true, predicted] += 1

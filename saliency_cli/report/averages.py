@@ -51,7 +51,7 @@ class MeanMaps:
         )
 
     def add(self, record: Result) -> None:
-        if "blank" not in record.flags:
+        if "blank" not in record.flags and record.class_index is not None:
             levels = np.frombuffer(base64.b64decode(record.sketch.levels), np.uint8).reshape(
                 -1, record.sketch.width
             )

@@ -61,7 +61,7 @@ def build_report(folder: OutputFolder) -> list[Path]:
     """Write the page and the table of whatever the manifest holds. The caller holds the folder's lock."""
     run = RunFile.require(folder)
     assets = Assets(folder)
-    found = _Contents(Totals(len(run.card.classes)), Gallery(assets))
+    found = _Contents(Totals(len(run.card.classes), run.card.task), Gallery(assets))
     with folder.writing(), tempfile.TemporaryFile("w+", encoding="ascii", dir=folder.root) as spool:
         results = ResultsTable(spool)
         for records, photo in _images(folder, run):

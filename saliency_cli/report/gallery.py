@@ -61,8 +61,8 @@ class Gallery:
         row, truth, prediction = len(self._columns["names"]), truth_of(records), records[-1].prediction
         self._columns["names"].append(printable(records[-1].image))
         self._columns["truth"].append(truth.class_index if truth else NO_CLASS)
-        self._columns["predicted"].append(prediction.class_index)
-        self._columns["confidence"].append(round(prediction.probability, 6))
+        self._columns["predicted"].append(prediction.class_index if prediction else NO_CLASS)
+        self._columns["confidence"].append(round((prediction and prediction.probability) or 0, 6))
         for record in records:
             pair = record.method, record.target
             flagged = self._flags.setdefault(pair, {})

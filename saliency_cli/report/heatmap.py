@@ -37,7 +37,7 @@ class Heatmap:
     label: str
     class_index: int | None  # this and the next are None if the target is a function
     probability: float | None
-    prediction: NamedClass
+    prediction: NamedClass | None
     truth: NamedClass | None
     flags: list[str]
     metrics: dict[str, float]

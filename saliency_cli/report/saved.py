@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from saliency_cli.analysis.totals import current, truth_of
+from saliency_cli.analysis.totals import current
+from saliency_cli.analysis.verdicts import verdict_of
 from saliency_cli.catalog import CONTROLS
 from saliency_cli.errors import UsageError, counted, first_few, nearest, warn
 from saliency_cli.imaging.decode import Decoder
@@ -98,11 +99,8 @@ def _rows(run: _Run, choice: Choice) -> list[str]:
     )
     done = (results for results in map(run.results, keys) if results)
     if choice.mistakes:
-        wrong = (
-            (-it[-1].prediction.probability, it[-1].image)
-            for it in done
-            if (truth := truth_of(it)) and truth.class_index != it[-1].prediction.class_index
-        )
+        verdicts = ((verdict_of(it), it[-1].image) for it in done)
+        wrong = ((-it.severity, image) for it, image in verdicts if it.severity and it.is_wrong is not False)
         rows = [image for _, image in heapq.nsmallest(choice.mistakes, wrong)]
     else:
         most = _MOST_ROWS + 1 if choice.images else _USUAL_ROWS

@@ -53,7 +53,9 @@ class ResultsTable:
             cells = [record.image, record.method, record.target, record.status, *_class_cells(result)]
             cells += _class_cells(result and result.prediction) + _class_cells(truth)
             cells += [
-                int(truth.class_index == result.prediction.class_index) if truth and result else None,
+                int(truth.class_index == result.prediction.class_index)
+                if truth and result and result.prediction
+                else None,
                 " ".join(result.flags if result else ()),
                 record.error and record.error.message,
                 record.source,

@@ -48,6 +48,7 @@ class ModelCard(Stored):
     notes: list[str]
     libraries: dict[str, str]
     classes: list[str]
+    task: str = Field(default="classify", repr=False)
     output: str | None = None  # which of several is explained
     coverage: float | None = Field(default=None, repr=False)  # the share of it that flows through the layers
     auto: Auto | None = Field(default=None, repr=False)  # the repr identifies an interrupted `stats`
@@ -55,6 +56,10 @@ class ModelCard(Stored):
     @property
     def has_branches(self) -> bool:
         return any(layer.is_branch for layer in self.layers)
+
+    def label(self, index: int) -> str:
+        """Some detectors do not say how many classes they have."""
+        return self.classes[index] if 0 <= index < len(self.classes) else f"class {index}"
 
     def __getitem__(self, key: str) -> Any:
         """For callers' progress listeners, which may read the card as run.json has it."""

@@ -10,19 +10,41 @@ from saliency_cli.store.card import Stored
 from saliency_cli.targets import keyword_target
 
 SCHEMA = 1
+NOTHING = "nothing_to_explain"
 _ALIKE = "class_insensitive"
 # Readers find every field on every line, so a failure has these too.
 _NO_RESULT: dict[str, Any] = {
     **dict.fromkeys(("class_index", "label", "probability", "prediction", "truth", "against")),
+    **dict.fromkeys(("value", "object_box", "outline", "answers", "judged", "truth_digest")),
     **dict.fromkeys(("image_size", "box", "boxes", "sketch", "alike")),
     **{"metrics": {}, "curves": {}, "flags": [], "top": [], "measured": []},
 }
 
 
+def _if_any() -> Any:
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
 class NamedClass(Stored):
+    """One answer of the model: a class, a finding, a detection, a class's pixels, or a number."""
+
     class_index: int
     label: str
-    probability: float
+    probability: float | None
+    value: float | None = _if_any()  # a regressor's output, or a likeness
+    box: list[float] | None = _if_any()
+    pixels: int | None = _if_any()  # of the model's input
+    verdict: Literal["right", "false", "missed", "absent"] | None = _if_any()
+    true_value: float | None = _if_any()
+
+    @property
+    def caption(self) -> str:
+        return self.label + amount(self.probability, self.value)
+
+
+def amount(probability: float | None, value: float | None) -> str:
+    """What follows a label."""
+    return f" {value:.4g}" if value is not None else "" if probability is None else f" {probability:.1%}"
 
 
 class Sketch(Stored):
@@ -81,12 +103,18 @@ class Result(_Record):
     status: Literal["ok"] = "ok"
     error: None = None
     source_sha256: str
-    class_index: int
+    class_index: int | None  # None if there was nothing to explain
     label: str
-    probability: float
+    probability: float | None
+    value: float | None = None
+    object_box: list[float] | None = None
+    outline: list[list[float]] | None = None  # closed lines around what is explained, each x, y, x, y...
     against: int | None = None
-    prediction: NamedClass
+    prediction: NamedClass | None  # None if the model found nothing
+    answers: list[NamedClass] | None = None  # all that it found, unless it gives one class
     truth: NamedClass | None = None
+    judged: list[NamedClass] | None = None  # each answer and miss, where the truth is more than one class
+    truth_digest: str | None = None  # of that truth
     top: list[tuple[int, float]]
     image_size: list[int]
     box: list[float]
@@ -115,12 +143,23 @@ class Result(_Record):
         if self.needs_truth:
             return None
         alike = {name: same for name, same in (self.alike or {}).items() if not _needs_truth(name)}
-        return self.compared(alike).replace(truth=None)
+        return self.compared(alike).replace(truth=None, judged=None, truth_digest=None)
 
     @property
     def is_empty(self) -> bool:
         """There was nothing to explain, so the map is blank by definition and has no scores."""
-        return "no_contrast" in self.flags
+        return "no_contrast" in self.flags or NOTHING in self.flags
+
+    @property
+    def has_truth(self) -> bool:
+        return self.truth is not None or self.judged is not None
+
+    @property
+    def confusion(self) -> tuple[int, int] | None:
+        """The true class and the predicted one, where an image has one of each."""
+        if self.truth and self.prediction and self.judged is None:
+            return self.truth.class_index, self.prediction.class_index
+        return None
 
 
 class Failure(_Record):

@@ -178,5 +178,7 @@ def _renamed(names: list[str], reordered: bool, record: Record) -> Record | None
         record = unlabelled
     named = {"prediction": record.prediction, "truth": record.truth}
     changes = {key: dict(it, label=names[it.class_index]) for key, it in named.items() if it}
-    renamed = record.replace(label=names[record.class_index], **changes)
+    renamed = record.replace(
+        label=record.label if record.class_index is None else names[record.class_index], **changes
+    )
     return renamed.without_files(["panel"])  # it has the names in its heading

@@ -55,7 +55,7 @@ def result_record(
     }
     record = Result(
         **_identity(image.item, image.stamp, pending),
-        **dict(named(subject.answer)),
+        **named(subject.answer).model_dump(),
         against=subject.against.class_index if subject.against else None,
         prediction=named(prediction.top[0]),
         truth=named(prediction.truth) if prediction.truth else None,

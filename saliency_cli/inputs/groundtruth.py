@@ -1,0 +1,51 @@
+"""What can be true of an image, by task. Places are in the upright photo's pixels."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from saliency_cli.imaging.geometry import Box
+
+IGNORED = -1  # in a mask: a pixel that counts for no class
+
+
+@dataclass(frozen=True)
+class Present:
+    """The classes that an image shows: any number of them."""
+
+    classes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Values:
+    """A number for each of the model's outputs, or None where it is not known."""
+
+    values: tuple[float | None, ...]
+
+
+class TrueObject(NamedTuple):
+    class_index: int
+    box: Box
+    is_crowd: bool = False  # many objects in one box: not a miss, and no detection in it is false
+
+
+@dataclass(frozen=True)
+class Objects:
+    objects: tuple[TrueObject, ...]
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    path: str
+    stamp: tuple[int, int]  # its size and time, so that an edit shows
+    classes: int  # of the model
+
+
+GroundTruth = int | Present | Values | Objects | MaskFile
+
+
+def digest(truth: GroundTruth | None) -> str | None:
+    """What a record keeps, to notice a change. Of a single class it keeps the class itself."""
+    if truth is None or isinstance(truth, int):
+        return None
+    return hashlib.sha256(ascii(truth).encode()).hexdigest()[:16]
