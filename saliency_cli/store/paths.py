@@ -8,6 +8,7 @@ from saliency_cli.catalog import FILE_KINDS, METHODS
 RUN_FILE, MANIFEST = "run.json", "manifest.jsonl"
 REPORT, RESULTS, REPORT_ASSETS = "report.html", "results.csv", "report_files"
 CHANNELS, CHANNEL_PLOT = "channels.csv", "channels.png"
+FINDINGS = "findings.json"
 LOCK, SCRATCH = ".lock", ".partial"
 STATS_PROGRESS, UNFINISHED = ".channels.npz", ".unfinished.json"
 RENAMES = f"{SCRATCH}/renames.json"
