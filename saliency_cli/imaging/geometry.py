@@ -22,6 +22,14 @@ class Box(NamedTuple):
     def scaled(self, x: float, y: float) -> "Box":
         return Box(self.left * x, self.top * y, self.right * x, self.bottom * y)
 
+    def within(self, other: Sequence[float]) -> "Box":
+        left, top, right, bottom = other
+        return Box(max(self.left, left), max(self.top, top), min(self.right, right), min(self.bottom, bottom))
+
+    @property
+    def area(self) -> float:
+        return max(self.right - self.left, 0) * max(self.bottom - self.top, 0)
+
 
 @dataclass(frozen=True)
 class Preprocessing:

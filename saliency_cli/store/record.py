@@ -16,7 +16,7 @@ _ALIKE = "class_insensitive"
 _NO_RESULT: dict[str, Any] = {
     **dict.fromkeys(("class_index", "label", "probability", "prediction", "truth", "against")),
     **dict.fromkeys(("value", "object_box", "outline", "answers", "judged", "truth_digest")),
-    **dict.fromkeys(("image_size", "box", "boxes", "sketch", "alike")),
+    **dict.fromkeys(("image_size", "box", "boxes", "group", "sketch", "alike")),
     **{"metrics": {}, "curves": {}, "flags": [], "top": [], "measured": []},
 }
 
@@ -50,6 +50,11 @@ def amount(probability: float | None, value: float | None) -> str:
 class Sketch(Stored):
     width: int
     levels: str  # a byte per cell, in base64
+
+
+class Group(Stored):
+    column: str  # of the truth table
+    name: str | None  # None if the cell is empty
 
 
 class Error(Stored):
@@ -119,6 +124,7 @@ class Result(_Record):
     image_size: list[int]
     box: list[float]
     boxes: list[list[float]] | None = None
+    group: Group | None = None
     flags: list[str]
     measured: list[str] = Field(default_factory=list)
     metrics: dict[str, float]
