@@ -1,19 +1,17 @@
 """Accuracy, flags and the ranking of methods, counted alike for the summary and the report."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from saliency_cli.analysis.breakdown import Breakdown
 from saliency_cli.analysis.centre import centre_scores
 from saliency_cli.analysis.scorecards import Scoring
+from saliency_cli.analysis.significance import Sample, wilson
 from saliency_cli.catalog import CENTRE, METRICS
 from saliency_cli.store.record import NamedClass, Record, Result, split
 from saliency_cli.targets import keyword_target
 
-_Z = 1.959964
-_STUDENT = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}  # where the series in `_student` is too rough
 _FEWEST_TO_JUDGE = 10
 _NEAR_CHANCE = 0.15  # of the way from chance to perfect
 
@@ -38,53 +36,28 @@ def truth_of(results: Sequence[Result]) -> NamedClass | None:
     return next((result.truth for result in reversed(results) if result.truth), None)
 
 
-def wilson(hits: float, count: int) -> tuple[float, float]:
-    """The 95% interval of a proportion. It stays honest at 0% and 100%."""
-    centre = hits + _Z**2 / 2
-    reach = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4)
-    return max((centre - reach) / (count + _Z**2), 0.0), min((centre + reach) / (count + _Z**2), 1.0)
-
-
-def _student(freedom: int) -> float:
-    """Student's t at 97.5%, by its series in 1/freedom (Abramowitz and Stegun 26.7.5)."""
-    terms = (_Z, 2.372271, 2.822499, 2.555850, 1.589534)
-    return _STUDENT.get(freedom) or sum(term / freedom**power for power, term in enumerate(terms))
-
-
-@dataclass
-class _Sample:
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
-
-    def add(self, value: float) -> None:
-        self.count += 1
-        step = value - self.mean
-        self.mean += step / self.count
-        self.squares += step * (value - self.mean)
-
-    def interval(self, metric: str, target: str) -> tuple[float, float]:
-        """Cut to the values that the metric can take, which are all that one image rules out."""
-        if METRICS[metric].hit_or_miss:
-            return wilson(min(max(self.mean, 0), 1) * self.count, self.count)
-        freedom = self.count - 1
-        reach = _student(freedom) * math.sqrt(self.squares / freedom / self.count) if freedom else math.inf
-        is_difference = (keyword := keyword_target(target)) and keyword.is_difference
-        least = -1.0 if is_difference and METRICS[metric].follows_confidence else float(METRICS[metric].least)
-        return max(self.mean - reach, min(least, self.mean)), min(self.mean + reach, max(1.0, self.mean))
+def _interval(sample: Sample, metric: str, target: str) -> tuple[float, float]:
+    """Cut to the values that the metric can take, which are all that one image rules out."""
+    mean, reach = sample.mean, sample.reach
+    if METRICS[metric].hit_or_miss:
+        return wilson(min(max(mean, 0), 1) * sample.count, sample.count)
+    is_difference = (keyword := keyword_target(target)) and keyword.is_difference
+    least = -1.0 if is_difference and METRICS[metric].follows_confidence else float(METRICS[metric].least)
+    return max(mean - reach, min(least, mean)), min(mean + reach, max(1.0, mean))
 
 
 class Totals:
     def __init__(self, class_count: int, task: str = "classify") -> None:
         self.class_count = class_count
         self.scoring = Scoring(task)
+        self.breakdown = Breakdown()
         self.images = 0  # the failed ones included
         self.failed = 0
         self.labelled = 0
         self.correct = 0
         self.flags: Counter[str] = Counter()  # maps, not images
         self.confusion: Counter[tuple[int, int]] = Counter()  # (true, predicted)
-        self._samples: dict[tuple[str, str, str], _Sample] = defaultdict(_Sample)
+        self._samples: dict[tuple[str, str, str], Sample] = defaultdict(Sample)
 
     def add(self, records: Sequence[Record]) -> None:
         """Count one image."""
@@ -93,6 +66,7 @@ class Totals:
         done, failures = split(records)
         self.images += 1
         self.failed += bool(failures)
+        self.breakdown.add(done)
         known = next((result for result in reversed(done) if result.has_truth), None)
         if known and known.judged is not None:
             self.scoring.add(known.judged)
@@ -147,7 +121,7 @@ class Totals:
     def ranking(self) -> list[Score]:
         """Grouped by metric and target, with the best method of each group first."""
         scores = [
-            Score(*key, sample.mean, *sample.interval(*key[:2]), sample.count)
+            Score(*key, sample.mean, *_interval(sample, *key[:2]), sample.count)
             for key, sample in self._samples.items()
         ]
 

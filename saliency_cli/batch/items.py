@@ -10,7 +10,7 @@ from saliency_cli.errors import ImageError
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import ModelCard
-from saliency_cli.store.record import Line
+from saliency_cli.store.record import Group, Line
 from saliency_cli.targets import Function, Target, parse_target
 from saliency_cli.tasks.base import Query
 
@@ -33,6 +33,7 @@ class Item(NamedTuple):
     pending: tuple[Pending, ...] = ()
     truth: int | None = None
     boxes: list[list[float]] | None = None
+    group: Group | None = None
 
 
 class Outcome(NamedTuple):

@@ -64,7 +64,7 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
         report = _start_report(session, changed=bool(items or changed))
         summary.tally(
             (as_asked(manifest, key, setup, labels.truth.get(key)) for key in with_targets),
-            len(card.classes),
+            card,
         )
         summary.files = list(map(str, report()))
     return summary

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from saliency_cli.analysis.breakdown import ByGroup, CutOff
 from saliency_cli.analysis.totals import Score, Totals
 from saliency_cli.batch.items import RunSetup
 from saliency_cli.errors import warn
@@ -40,6 +41,8 @@ class Summary:
     unlabelled: int = 0
     unmatched_rows: int = 0
     accuracy: float | None = None
+    groups: ByGroup | None = None
+    cut_off: CutOff | None = None  # where it matters
     flags: dict[str, int] = field(default_factory=dict)  # maps, by flag
     ranking: list[Score] = field(default_factory=list)
     predictions: list[dict[str, Any]] = field(default_factory=list)
@@ -57,7 +60,9 @@ class Summary:
 
     def as_json(self) -> dict[str, Any]:
         ranking = [score._asdict() for score in self.ranking]
-        return dataclasses.asdict(self) | {"ranking": ranking, "exit_code": self.exit_code}
+        parts = {"groups": self.groups, "cut_off": self.cut_off}
+        breakdown = {name: part and part.as_json() for name, part in parts.items()}
+        return dataclasses.asdict(self) | breakdown | {"ranking": ranking, "exit_code": self.exit_code}
 
     def note_plan(self, card: ModelCard, labels: Labels, with_targets: int, pending: int) -> None:
         self.owed, self.already_done = pending, with_targets - pending
@@ -71,8 +76,8 @@ class Summary:
         if len(self.failures) < FEW:
             self.failures.append({"image": image, "code": code, "message": message})
 
-    def tally(self, images: Iterable[list[Record]], class_count: int) -> None:
-        totals = Totals(class_count)
+    def tally(self, images: Iterable[list[Record]], card: ModelCard) -> None:
+        totals = Totals(len(card.classes), card.task)
         for records in filter(None, images):
             totals.add(records)
             results, failures = split(records)
@@ -86,6 +91,9 @@ class Summary:
         self.done = self.owed - self.failed
         self.labelled, self.accuracy, self.ranking = totals.labelled, totals.accuracy, totals.ranking()
         self.flags = dict(totals.flags)
+        self.groups, self.cut_off = next(iter(totals.breakdown.by_group()), None), totals.breakdown.cut_off()
+        if self.cut_off:
+            warn(self.cut_off.text(card))
         if totals.near_chance:
             warn(totals.near_chance)
         for flag, doubt in _DOUBTS.items():
@@ -100,6 +108,10 @@ def as_asked(manifest: Manifest, key: str, setup: RunSetup, truth: int | None) -
 
     def trimmed(result: Result) -> Result:
         result = result.without_metrics(set(result.measured).difference(settings.metric))
+        if unasked := [
+            name for name in ("boxes", "group") if getattr(result, name) and not getattr(settings, name)
+        ]:
+            result = result.replace(**dict.fromkeys(unasked))
         if result.alike and not result.alike.keys() <= targets.keys():
             result = result.compared({name: same for name, same in result.alike.items() if name in targets})
         return result.replace(truth=None) if result.truth and truth is None else result

@@ -5,6 +5,7 @@ from typing import Any
 
 from saliency_cli.batch.summary import Summary
 from saliency_cli.catalog import METRICS
+from saliency_cli.cli.breakdown import print_groups
 from saliency_cli.cli.console import err, out, plain, print_table
 from saliency_cli.errors import counted
 
@@ -23,6 +24,8 @@ def print_summary(summary: Summary) -> None:
     if summary.accuracy is not None:
         right = round(summary.accuracy * summary.labelled)
         out.print(f"Accuracy {summary.accuracy:.1%} ({right:,} of {summary.labelled:,})")
+    if summary.groups:
+        print_groups(summary.groups)
     if auto := summary.auto:
         views = f" over {auto['views']} mirrored and moved views" if auto["views"] > 1 else ""
         out.print(f"Method: auto chose {auto['method']}{views}")

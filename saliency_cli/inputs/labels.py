@@ -11,12 +11,14 @@ from saliency_cli.inputs.boxes import CORNERS, EXTENTS, Boxes, holds_objects, re
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.folders import truth_from_folders
+from saliency_cli.inputs.groups import beside_group, group_column, read_groups
 from saliency_cli.inputs.rows import FILE_TITLES, ImageTable, match_table
 from saliency_cli.inputs.table import Column, Table, Titles, plain_title
 from saliency_cli.inputs.tablefiles import Expected, read_table
 from saliency_cli.inputs.textfiles import naming
 from saliency_cli.inputs.truth import LABEL_TITLES, is_label, read_truth
 from saliency_cli.settings import Settings
+from saliency_cli.store.record import Group
 
 _USUAL: Titles = {"file": FILE_TITLES, "label": LABEL_TITLES, **CORNERS}
 
@@ -27,6 +29,7 @@ class Labels:
     # A multi-label table's other images: those with several classes or, if it is one-hot, with none.
     multi_label: dict[str, tuple[int, ...]] = field(default_factory=dict)
     boxes: Boxes = field(default_factory=dict)
+    groups: dict[str, Group] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     unmatched_rows: int = 0  # of the truth table
     unlabelled: int = 0  # images without a single true class
@@ -48,6 +51,10 @@ def read_labels(settings: Settings, found: Found, classes: ClassIndex) -> Labels
             about = match_table(table, found, given)
             taken = {"file": [about.file]}
             if path == truth_path:
+                if settings.group:
+                    group = group_column(table, settings.group)
+                    labels.groups = read_groups(about, group, notes)
+                    about = about if "label" in given else beside_group(about, group, classes)
                 truth = read_truth(about, given.get("label"), classes, notes)
                 labels.truth, labels.multi_label, taken["label"] = truth.single, truth.several, truth.columns
                 labels.unmatched_rows = about.unmatched

@@ -104,6 +104,8 @@ class Settings(BaseModel):
         "Evaluation", "CSV", "Object boxes: a CSV with file,left,top,right,bottom.")] = None
     columns: Annotated[v.Columns, About("Evaluation", "ROLE=TITLE",
         "A table's columns, where not inferred: file=id,label=breed.")] = Field(default_factory=dict)
+    group: Annotated[v.Text | None, About(
+        "Evaluation", "COLUMN", "A column of the --truth table by which to break the figures down.")] = None
     metric: Annotated[v.Metrics, About("Evaluation", "NAMES", ", ".join(catalog.METRICS) + ".")] = ()
 
     output: Annotated[v.Location, About("Output", "DIR", "Output folder.", short="-o")] = Path("saliency_out")
@@ -149,6 +151,8 @@ class Settings(BaseModel):
         for target in self.target:
             if (keyword := keyword_target(target)) and keyword.needs_truth and not self.truth:
                 raise UsageError(f"The target {target!r} needs labels. Add `--truth folders`, or a CSV.")
+        if self.group and self.truth in (None, "", "folders"):
+            raise UsageError("--group names a column of a table. Give one as `--truth FILE.csv`.")
         for metric in self.metric:
             if catalog.METRICS[metric].needs_boxes and not self.boxes:
                 raise UsageError(f"The metric {metric!r} needs object boxes. Add `--boxes FILE.csv`.")

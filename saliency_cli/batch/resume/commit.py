@@ -31,7 +31,9 @@ def _with_what_holds(new: Record, old: Record) -> Record:
         return new.replace(files=old.files, before=old if isinstance(old, Result) else old.before)
     if isinstance(old, Failure) or (new.source_sha256, new.revision) != (old.source_sha256, old.revision):
         return new
-    new = new.replace(truth=new.truth or old.truth, boxes=new.boxes or old.boxes)
+    new = new.replace(
+        truth=new.truth or old.truth, boxes=new.boxes or old.boxes, group=new.group or old.group
+    )
     if (new.class_index, new.against) != (old.class_index, old.against):
         return new
     kept = old.without_metrics(new.measured)

@@ -22,6 +22,7 @@ def plan(
     groups: dict[tuple[Pending, ...], list[Item]] = {}
     for key in found.keys:
         item = Item(key, found.source(key), truth=labels.truth.get(key), boxes=labels.boxes.get(key))
+        item = item._replace(group=labels.groups[key]) if key in labels.groups else item
         results = [result for result in split(standing.of(key))[0] if manifest.offset(result) >= redo_before]
         targets = setup.targets_for(item.truth)
         pending = tuple(

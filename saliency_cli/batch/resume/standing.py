@@ -105,6 +105,8 @@ class Standing:
             return None
         if settings.boxes and boxes != record.boxes:
             record = record.without_metrics(_ABOUT_BOXES).replace(boxes=boxes)
+        if settings.group and (group := self._labels.groups.get(record.image)) != record.group:
+            record = record.replace(group=group)
         if settings.truth and record.truth and record.truth.class_index != truth:
             return record.without_truth()
         return record

@@ -63,6 +63,7 @@ def result_record(
         image_size=list(image.placement.photo),
         box=[round(edge, 3) for edge in image.placement.box],
         boxes=image.item.boxes,
+        group=image.item.group,
         files=files,
         flags=[*image.flags, *(flag for flag, raised in flags.items() if raised)],
         measured=list(image.item.request.metrics),
