@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
+from saliency_cli.analysis.breakdown import group_of
 from saliency_cli.analysis.totals import truth_of
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
@@ -45,9 +46,12 @@ class ResultsTable:
         self._spool = spool
         self._metrics: set[str] = set()
         self._kinds: set[str] = set()
+        self._group: set[str] = set()  # its column, if any image has one
 
     def add(self, records: Sequence[Record]) -> None:
         truth = truth_of(split(records)[0])
+        group = {"group": found.name} if (found := group_of(split(records)[0])) else {}
+        self._group.update(group)
         for record in records:
             result = record if isinstance(record, Result) else None
             cells = [record.image, record.method, record.target, record.status, *_class_cells(result)]
@@ -63,10 +67,10 @@ class ResultsTable:
             metrics, files = result.metrics if result else {}, record.files
             self._metrics.update(metrics)
             self._kinds.update(files)
-            self._spool.write(json.dumps([cells, metrics | files]) + "\n")
+            self._spool.write(json.dumps([cells, metrics | files | group]) + "\n")
 
     def write(self, folder: OutputFolder) -> Path:
-        extras = [*sorted(self._metrics), *sorted(self._kinds)]
+        extras = [*self._group, *sorted(self._metrics), *sorted(self._kinds)]
         self._spool.seek(0)
 
         def fill(file: BinaryIO) -> None:
