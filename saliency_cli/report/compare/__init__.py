@@ -1,0 +1,1 @@
+"""What `saliency compare` writes: compare.html and compare.csv."""
