@@ -13,7 +13,7 @@ from saliency_cli.cli import describe
 from saliency_cli.cli.console import err, out, plain
 from saliency_cli.cli.flags import in_groups, takes_settings
 from saliency_cli.cli.process import as_a_command, quiet_libraries, tuned_for_torch
-from saliency_cli.errors import UsageError, nearest
+from saliency_cli.errors import UsageError, nearest, warn
 from saliency_cli.settings import Settings
 
 if TYPE_CHECKING:
@@ -138,6 +138,36 @@ def figure(
         maps = saved.saved_maps(folders, saved.Choice(images or (), mistakes, method or (), target or ()))
         figure.save(maps, output, page)
     out.print(plain(output))
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="The earlier run's output folder.")],
+    after: Annotated[Path, typer.Argument(metavar="AFTER", help="The later run's, on the same images.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="DIR", help="For compare.html and compare.csv.")
+    ] = Path("saliency_compare"),
+    json_summary: Annotated[
+        bool, typer.Option("--json", help="Print the summary as one JSON object.")
+    ] = False,
+) -> None:
+    """Say what changed between two runs on the same images."""
+    from saliency_cli.analysis.comparison import Comparison
+    from saliency_cli.analysis.saved_run import SavedRun
+    from saliency_cli.cli.comparison import as_json, print_comparison
+    from saliency_cli.report.compare.write import folder_apart, write_comparison
+
+    with quiet_libraries(verbose=False), contextlib.ExitStack() as stack:
+        runs = [SavedRun.open(path, stack) for path in (before, after)]
+        folder = folder_apart(output, runs)
+        comparison = Comparison.of(*runs)
+        for note in comparison.notes:
+            warn(note)
+        files = write_comparison(comparison, folder)
+    if json_summary:
+        typer.echo(json.dumps(as_json(comparison, files), allow_nan=False))
+    else:
+        print_comparison(comparison, files)
 
 
 @app.command()
