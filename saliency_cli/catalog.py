@@ -142,6 +142,12 @@ METHODS: dict[str, Method] = {
     "layercam": Method(
         "LayerCAM", "Activation times positive gradient. Suits earlier layers.",
         "Jiang et al. 2021, IEEE Transactions on Image Processing 30", "cam", _LAYER),
+    "gradcamelementwise": Method(
+        "Element-wise Grad-CAM", "The positive parts of activation times gradient. Tells instances apart.",
+        "pytorch-grad-cam's variant; after ODAM, ICLR 2023", "cam", _LAYER),
+    "gradxact": Method(
+        "Gradient x Activation", "HiResCAM with its sign: what raises the output, and what lowers it.",
+        "Shrikumar et al. 2016, arXiv:1605.01713", "signed", _LAYER),
     "eigencam": Method(
         "Eigen-CAM", "First principal component of the activations. The same for every class.",
         "Muhammad and Yeasin 2020, arXiv:2008.00299", "cam", Need.ACTIVATIONS),
@@ -217,6 +223,10 @@ METHODS: dict[str, Method] = {
         {"blocks": Option(0.25, "share of the blocks that are summed, from the last", 0, 1),
          "biases": Option("no", "add what the biases contribute", choices=("no", "yes")),
          "scratch": _SCRATCH}),
+    "signedlibra": Method(
+        "Signed Libra", "Libra with its sign, and with every token kept.",
+        "after Mehri et al. 2025, arXiv:2411.16760", "signed", Need.BLOCKS | Need.BALANCED_GRADIENTS,
+        "1 forward, part of 1 backward"),
     CONTROL: Method(
         "Random", "Coarse noise: the control that every method should beat.",
         "none", "relative", Need.NOTHING, "none", {"grid": Option(7, "cells along each side", 2, 1024)}),

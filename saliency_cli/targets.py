@@ -1,9 +1,9 @@
 """What to explain in an image, as the user asks for it. A task turns these into scores."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from saliency_cli.errors import UsageError
 
@@ -54,6 +54,35 @@ class Contrast(Target):
 
 
 @dataclass(frozen=True)
+class All(Target):
+    """Every answer that the model is sure of: top1, top2..."""
+
+
+@dataclass(frozen=True)
+class Mistakes(Target):
+    """Every answer that is "false", or all that was "missed"."""
+
+    verdict: str
+    needs_truth = True
+
+    @property
+    def suffix(self) -> str:
+        return f".{self.verdict}"
+
+
+@dataclass(frozen=True)
+class Nth(Target):
+    """The second, third... answer that a target means in an image, such as its second person."""
+
+    of: Target
+    number: int
+
+    @property
+    def suffix(self) -> str:
+        return f"{self.of.suffix}-{self.number}"
+
+
+@dataclass(frozen=True)
 class Function(Target):
     """The caller's own score of one image's outputs."""
 
@@ -84,3 +113,48 @@ def parse_target(text: str, class_count: int, find_class: Callable[[str], int]) 
             f"There is no {text}: the model has {class_count} classes. Use top1 to top{class_count}."
         )
     return target or Class(find_class(text))
+
+
+# A classifier's class may be called `all` or `false`, so these count only where no class has the name.
+SEVERAL: dict[str, Target] = {"all": All(), "false": Mistakes("false"), "missed": Mistakes("missed")}
+
+
+class _Answer(Protocol):
+    @property
+    def class_index(self) -> int: ...
+
+    @property
+    def verdict(self) -> str | None: ...
+
+
+Answer = TypeVar("Answer", bound=_Answer)
+
+
+def answers_for(
+    target: Target, answers: Sequence[Answer] | None, judged: Sequence[Answer] | None
+) -> list[Answer]:
+    """Those that a target means, of an image's answers. A record has them too, so a rerun needs no model."""
+    match target:
+        case All():
+            return list(answers or ())
+        case Class(index):
+            return [answer for answer in answers or () if answer.class_index == index]
+        case Mistakes(verdict):
+            return [answer for answer in judged or () if answer.verdict == verdict]
+        case Truth():
+            return [answer for answer in judged or () if answer.verdict in ("right", "missed")]
+    return []
+
+
+def expanded(target: Target, count: int) -> list[Target]:
+    """A target for each of so many answers. With none, the target itself gets a record that says so."""
+    if isinstance(target, All) and count:
+        return [Rank(number) for number in range(1, count + 1)]
+    return [target, *(Nth(target, number) for number in range(2, count + 1))]
+
+
+def name_of(each: Target, asked_as: str) -> str:
+    """Of one of the targets that `expanded` gives."""
+    if isinstance(each, Nth):
+        return f"{asked_as}#{each.number}"
+    return f"top{each.rank}" if isinstance(each, Rank) and not keyword_target(asked_as) else asked_as

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,10 @@ class Scorecard(NamedTuple):
     images: int
     headline: Figures
     rows: list[ClassRow]
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [{"class_index": row.class_index, "label": row.label, **row.figures} for row in self.rows]
+        return {"images": self.images, **self.headline, "classes": rows}
 
 
 @dataclass

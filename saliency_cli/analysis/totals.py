@@ -9,7 +9,7 @@ from typing import NamedTuple
 from saliency_cli.analysis.centre import centre_scores
 from saliency_cli.analysis.scorecards import Scoring
 from saliency_cli.catalog import CENTRE, METRICS
-from saliency_cli.store.record import NamedClass, Record, Result, split
+from saliency_cli.store.record import NamedClass, Record, Result, best_informed, split
 from saliency_cli.targets import keyword_target
 
 _Z = 1.959964
@@ -93,7 +93,7 @@ class Totals:
         done, failures = split(records)
         self.images += 1
         self.failed += bool(failures)
-        known = next((result for result in reversed(done) if result.has_truth), None)
+        known = best_informed(done)
         if known and known.judged is not None:
             self.scoring.add(known.judged)
         elif known and known.confusion:
@@ -109,7 +109,12 @@ class Totals:
             for metric in record.metrics.keys() & METRICS.keys():
                 values[metric, record.target, record.method] = record.metrics[metric]
                 control = metric, record.target, CENTRE
-                if METRICS[metric].needs_boxes and record.boxes and control not in values:
+                if (
+                    METRICS[metric].needs_boxes
+                    and record.boxes
+                    and not record.outline
+                    and control not in values
+                ):
                     values[control] = centre_scores(record)[metric]
         for key, value in values.items():
             self._samples[key].add(value)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from saliency_cli.errors import first_few
-from saliency_cli.store.record import NamedClass, Result
+from saliency_cli.store.record import NamedClass, Result, best_informed
 
 _FAIR_OVERLAP = 0.5  # the mean IoU below which a segmented image counts as wrong
 
@@ -21,8 +21,8 @@ class Verdict(NamedTuple):
 def verdict_of(results: Sequence[Result]) -> Verdict:
     """Of one image's results, oldest first."""
     said = _said(results[-1])
-    known = next((it for it in reversed(results) if it.has_truth), None)
-    if known is None:
+    known = best_informed(results)
+    if known is None or not known.has_truth:
         return Verdict(said)
     if known.judged is None:
         assert known.truth and known.prediction and known.prediction.probability is not None

@@ -10,12 +10,20 @@ from saliency_cli.store.card import ModelCard
 from saliency_cli.store.runfile import RunFile
 
 
+def wants_auto(settings: Settings, task: str, prompts: list[str] | None) -> bool:
+    """Without -m. A model that is taken for a classifier of either kind gets Grad-CAM, as it always has."""
+    is_classifier = task == "classify" or (task == "multilabel" and settings.task == "auto")
+    return "method" not in settings.model_fields_set and (bool(prompts) or not is_classifier)
+
+
 def resolved(
     settings: Settings, card: ModelCard, recorded: RunFile | None
 ) -> tuple[Settings, dict[str, Any] | None]:
     """The settings with a real method in place of `auto`, and what was chosen, for the summary."""
     if card.auto is None:
         return settings, None
+    if wants_auto(settings, card.task, card.prompts):
+        settings = settings.replace(method=AUTO)
     best = Choice(card.auto.method, card.auto.views)
     if AUTO not in settings.method:
         is_transformer = Need.BALANCED_GRADIENTS in METHODS[best.method].needs

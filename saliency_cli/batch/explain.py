@@ -8,29 +8,29 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-import numpy as np
-
 from saliency_cli.batch import live
 from saliency_cli.batch.auto import resolved
-from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
+from saliency_cli.batch.items import Item, Pending, RunSetup, class_index, request_for
 from saliency_cli.batch.stages.load import LoadedImage, Stamp, decoder_for, read
 from saliency_cli.batch.stages.records import result_record
 from saliency_cli.batch.stages.save import require_finite, upright
 from saliency_cli.catalog import AUTO, METRICS
 from saliency_cli.engine.request import Batch, ImageResult
-from saliency_cli.errors import ImageError, SaliencyError, UsageError, in_python_terms, warn
+from saliency_cli.errors import ImageError, SaliencyError, UsageError, in_python_terms, reported_as
 from saliency_cli.imaging.geometry import box_mask
 from saliency_cli.imaging.render import palette
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.given import Given, given_images
-from saliency_cli.inputs.labels import Labels, read_labels
+from saliency_cli.inputs.groundtruth import GroundTruth, Present, Values
+from saliency_cli.inputs.labels import Labels
 from saliency_cli.models.load import is_module
 from saliency_cli.report.heatmap import Heatmap
 from saliency_cli.report.results import Results
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import ModelCard
 from saliency_cli.targets import Function, Target
+from saliency_cli.tasks.kinds import TASKS
 
 _OF_A_RUN = ("inputs", "output", "save", "report", "overwrite", "dry_run", "ray", "workers")
 _OF_A_NAMED_MODEL = ("weights", "model_arg", "trust_pickle")
@@ -42,7 +42,7 @@ def explain(model: Any, images: Any, **keywords: Any) -> Results:
     `model` is a module, which is read as it is now and never changed, or what --model takes. `images` is one
     or several paths, PIL images or uint8 RGB arrays. The keywords are the fields of Settings, and also:
     `transform` may be a function from a PIL image to the model's input; a `target` may be a function from one
-    image's logits to a score; `truth` may be a class for each image.
+    image's logits to a score; `truth` may be each image's own; `reference` may be an image in memory.
     """
     is_live = is_module(model)
     if not is_live and not isinstance(model, str | os.PathLike):
@@ -55,11 +55,14 @@ def explain(model: Any, images: Any, **keywords: Any) -> Results:
     wanted = _listed(keywords.pop("target", "top1"))
     words = [it for it in wanted if not callable(it)]
     keywords |= {"target": words} if words or not wanted else {}
+    reference = None
+    if not isinstance(keywords.get("reference"), str | os.PathLike | None):
+        reference, keywords["reference"] = _in_memory(keywords["reference"]), "the reference"
     defaults = {"method": AUTO} | ({} if is_live else {"model": os.fspath(model)})
     # Settings cannot hold a list of classes. It needs only to know that there are labels.
     settings = Settings(**defaults | keywords | ({} if truths is None else {"truth": "folders"}))
     palette(settings.colormap)
-    with live.opened(model if is_live else None, settings, function) as opened:
+    with live.opened(model if is_live else None, settings, function, reference) as opened:
         card = opened.card
         if opened.objection and words:
             raise UsageError(f"{opened.objection} Or give a function as the target.")
@@ -68,6 +71,14 @@ def explain(model: Any, images: Any, **keywords: Any) -> Results:
         given = given_images(images, settings, card.preprocessing.bands)
         maps = list(_heatmaps(given, _labels(given, truths, setup), setup, opened))
     return Results(maps, list(map(in_python_terms, card.notes)))
+
+
+def _in_memory(image: Any) -> bytes:
+    first, *more = given_images(image, Settings(), bands=0)
+    if more:
+        raise UsageError("`reference` takes one image.")
+    with first.open() as file:
+        return file.read()
 
 
 def _listed(value: Any) -> list[Any]:
@@ -91,19 +102,31 @@ def _labels(given: Sequence[Given], truths: Any, setup: RunSetup) -> Labels:
     settings, keys = setup.settings, [each.key for each in given]
     if not (settings.truth or settings.boxes):
         return Labels()
-    classes = ClassIndex.of(setup.card.classes, settings.classes)
+    classes = class_index(setup.card, settings)
     paths = [each for each in given if isinstance(each.source, str)]
     root = str(paths[0].source).removesuffix(paths[0].key.replace("/", os.sep)) if paths else ""
-    from_files = settings if truths is None else settings.model_copy(update={"truth": None})
-    labels = read_labels(from_files, Found(root, sorted(keys), Counter(), False), classes)
-    for warning in dict.fromkeys(labels.warnings):
-        warn(warning)
+    labels = setup.read_labels(Found(root, sorted(keys), Counter(), False), with_truth=truths is None)
     if truths is None:
         return labels
     if len(truths := _listed(truths)) != len(keys):
         raise UsageError(f"`truth` has {len(truths)} classes for {len(keys)} images. Give one each.")
-    indices = (_class_of(truth, classes) for truth in truths)
-    return replace(labels, truth=dict(zip(keys, indices, strict=True)))
+    form = TASKS[setup.card.task].truth
+    return replace(
+        labels, truth={key: _truth(it, classes, form) for key, it in zip(keys, truths, strict=True)}
+    )
+
+
+def _truth(given: Any, classes: ClassIndex, form: str | None) -> GroundTruth:
+    if form == "values" and len(values := _listed(given)) == len(classes.names):
+        with reported_as("`truth` must be numbers", "Give one for each output.", UsageError):
+            return Values(tuple(map(float, values)))
+    if form == "classes" and isinstance(given, list | tuple | set):
+        return Present(tuple(sorted(_class_of(each, classes) for each in given)))
+    if form in ("class", "classes"):
+        return _class_of(given, classes)
+    raise UsageError(
+        "For each image, `truth` takes a class, its findings, or a number per output. Or give a path."
+    )
 
 
 def _class_of(truth: Any, classes: ClassIndex) -> int:
@@ -124,13 +147,10 @@ def _heatmaps(
     step = 2 * opened.engine.step(request)
     for start in range(0, len(asked), step):
         images = [_read(it, item, setup, opened) for it, item in asked[start : start + step]]
-        masks = None
-        if any(METRICS[name].needs_boxes for name in request.metrics):
-            masks = np.array([box_mask(image.item.boxes or [], image.placement) for image in images])
-        inputs, queries = np.array([it.model_input for it in images]), [setup.query(it.item) for it in images]
-        for image, result in zip(
-            images, opened.engine.run(Batch(inputs, queries, masks), request), strict=True
-        ):
+        needs_boxes = any(METRICS[name].needs_boxes for name in request.metrics)
+        masks = [box_mask(image.item.boxes or [], image.placement) for image in images if needs_boxes]
+        batch = Batch.of([it.model_input for it in images], [it.query for it in images], masks)
+        for image, result in zip(images, opened.engine.run(batch, request), strict=True):
             with _naming(image.item.key):
                 yield from _drawn(image, upright(result, image.placement), setup)
 
@@ -145,15 +165,16 @@ def _naming(key: str) -> Iterator[None]:
 
 def _read(given: Given, item: Item, setup: RunSetup, opened: live.OpenModel) -> LoadedImage:
     with _naming(given.key), given.open() as file:
-        return read(file, item, Stamp(source_sha256=""), setup, opened.transform, decoder_for(setup))
+        decoder = decoder_for(setup.settings, setup.card.preprocessing)
+        return read(file, item, Stamp(source_sha256=""), setup, opened.transform, decoder)
 
 
 def _drawn(image: LoadedImage, result: ImageResult, setup: RunSetup) -> Iterator[Heatmap]:
-    settings = setup.settings
-    for (name, target), method in product(setup.targets_for(image.item.truth).items(), settings.methods):
+    settings, targets = setup.settings, setup.all_targets(image.item.truth, result.prediction)
+    for (name, target), method in product(targets.items(), settings.methods):
         explanation = result.explanations[target]
         require_finite(result, explanation, method, settings.precision)
-        record = result_record(image, result, Pending(method, name, (), ()), setup, {})
+        record = result_record(image, result, Pending(method, name, (), ()), target, setup, {})
         raw = explanation.maps[method].raw
         heatmap = Heatmap.of(record, setup.card, raw, image.picture, settings.colormap, settings.alpha)
         is_function = isinstance(target, Function)

@@ -1,19 +1,22 @@
 """The model behind `explain`. What was measured of it is kept for the next call, while it stays the same."""
 
 import contextlib
+import io
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from saliency_cli.batch import model as models
+from saliency_cli.batch.reference import reference_input
 from saliency_cli.batch.resume.conflicts import same_model_without_loading
 from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import warn
 from saliency_cli.imaging.transform import Transform, read_transform
 from saliency_cli.models.closures import never_running
+from saliency_cli.models.feeding import ASSUMED
 from saliency_cli.models.load import LoadedModel, load_live, load_model
 from saliency_cli.models.state import structure_of, weights_of
 from saliency_cli.settings import Settings
@@ -47,16 +50,18 @@ _last: list[OpenModel] = []  # at most one. A call takes it out, so that threads
 
 
 @contextlib.contextmanager
-def opened(model: Any, settings: Settings, function: Callable | None) -> Iterator[OpenModel]:
+def opened(
+    model: Any, settings: Settings, function: Callable | None, reference: bytes | None
+) -> Iterator[OpenModel]:
     """`model` is a module, or None for the one that the settings name."""
     state = model is not None and (id(model), structure_of(model), weights_of(model))
-    key = (state, id(function), repr(function), settings.model_dump_json(exclude=_PER_CALL))
+    key = (state, id(function), repr(function), reference, settings.model_dump_json(exclude=_PER_CALL))
     found = None
     with contextlib.suppress(IndexError):
         found = _last.pop()
     with never_running(set(model.modules()) if state else ()):
         if found is None or found.key != key or not _is_current(found, settings, bool(state)):
-            found = _open(key, model, settings, function)
+            found = _open(key, model, settings, function, reference)
         try:
             yield found
         finally:
@@ -67,11 +72,15 @@ def opened(model: Any, settings: Settings, function: Callable | None) -> Iterato
 
 def _is_current(found: OpenModel, settings: Settings, is_live: bool) -> bool:
     if is_live:
-        return not settings.transform and not any(map(os.path.isfile, settings.classes))
+        return not settings.transform and not any(
+            map(os.path.isfile, [*settings.classes, settings.reference or ""])
+        )
     return same_model_without_loading(settings, RunFile(settings.as_json(), found.card, {}, []))
 
 
-def _open(key: Hashable, model: Any, settings: Settings, function: Callable | None) -> OpenModel:
+def _open(
+    key: Hashable, model: Any, settings: Settings, function: Callable | None, reference: bytes | None
+) -> OpenModel:
     transform = Transform(function, grey=settings.grey) if function else None
     if settings.transform:
         transform = read_transform(settings.transform, settings.grey)
@@ -81,8 +90,11 @@ def _open(key: Hashable, model: Any, settings: Settings, function: Callable | No
     else:
         name, loaded = type(model).__name__, load_live(model, settings, transform)
         weakref.finalize(model, _last.clear)
+    if settings.reference:
+        file = io.BytesIO(reference) if reference else None
+        loaded = replace(loaded, reference=reference_input(settings, loaded.preprocessing, transform, file))
     engine = models.engine_for(loaded, settings, Request())
-    card = models.card_of(name, loaded, engine)
-    if any(note.startswith("The preprocessing is assumed") for note in card.notes):
+    card = models.card_of(name, settings, loaded, engine)
+    if ASSUMED in card.notes:
         warn(f"Assumed this preprocessing: {card.preprocessing_text}. Give your own as --transform.")
     return OpenModel(key, engine, card, transform, models.objection_to(loaded, engine))

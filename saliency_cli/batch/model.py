@@ -1,23 +1,38 @@
 """From the settings to an engine, and the card that identifies its model in run.json."""
 
+import hashlib
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from saliency_cli.batch.auto import wants_auto
+from saliency_cli.batch.reference import reference_input
 from saliency_cli.engine.devices import resolve_gpus, visible_gpus
 from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.prepared import PreparedModel
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import blaming_the_model, warn
+from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.load import LoadedModel, load_model
+from saliency_cli.models.names import Names
 from saliency_cli.models.survey import Layer
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import Auto, CardLayer, ModelCard
 from saliency_cli.store.runfile import RunFile
+from saliency_cli.tasks.base import Hints
+from saliency_cli.tasks.kinds import TASKS
 
 
 def load(settings: Settings, recorded: RunFile | None = None) -> LoadedModel:
+    loaded = _load_as_begun(settings, recorded)
+    if settings.reference:
+        return replace(loaded, reference=reference_input(settings, loaded.preprocessing))
+    return loaded
+
+
+def _load_as_begun(settings: Settings, recorded: RunFile | None) -> LoadedModel:
     """`--weights auto` means what it meant when the folder was begun, whatever can be downloaded today."""
     resolve_gpus(settings.gpus)  # before a download that could take minutes
     same = recorded and (recorded.settings.get("model"), recorded.settings.get("weights")) == (
@@ -51,7 +66,10 @@ def engine_for(
             (how.mean, how.std),
             on_passes,
             kept_layers=kept_layers,
+            hints=Hints(loaded.task, loaded.names.likeliest, loaded.reference),
         )
+        if wants_auto(settings, engine.model.task.name, loaded.prompts):
+            request = replace(request, methods=())
         engine.check(request)
     return engine
 
@@ -71,13 +89,32 @@ def kept_layers(settings: Settings, loaded: LoadedModel, recorded: RunFile | Non
 def objection_to(loaded: LoadedModel, engine: Engine) -> str | None:
     """Why the outputs seem to be no class scores, unless there is a name for each."""
     task = engine.model.task
-    return None if loaded.names.fitting(task.outputs).names else task.objection
+    return None if _names(loaded, engine).names else task.objection
+
+
+def _names(loaded: LoadedModel, engine: Engine) -> Names:
+    task = engine.model.task
+    return loaded.names.fitting(task.outputs, task.classes, may_lack_background=TASKS[task.name].is_dense)
+
+
+def _stand_ins(settings: Settings, engine: Engine) -> list[str]:
+    task = engine.model.task
+    if settings.reference:
+        return [f"likeness to {settings.reference.name}"]
+    return [f"{TASKS[task.name].stand_in} {index}" for index in range(task.classes)]
+
+
+def _preprocessing(loaded: LoadedModel, engine: Engine) -> Preprocessing:
+    """A classifier's centre crop is no likely guess for a model that answers about every place."""
+    keeps_all = loaded.crop_is_a_guess and TASKS[engine.model.task.name].is_dense
+    return replace(loaded.preprocessing, fit="stretch") if keeps_all else loaded.preprocessing
 
 
 def _notes(model: PreparedModel, loaded: LoadedModel) -> list[str]:
-    notes = list(model.calling.notes)
+    notes = [*model.calling.notes, *model.notes]
     if model.selection.are_branches:
-        notes.append("The layers are parallel branches, and their maps are added.")
+        what = "the levels of a pyramid" if model.selection.are_levels else "parallel branches"
+        notes.append(f"The layers are {what}, and their maps are added.")
     if model.task.output:
         notes.append(f"The output {model.task.output!r} is explained; --model-output chooses another.")
     is_own = loaded.import_paths or os.path.isabs(loaded.weights.source)  # a published model's head is known
@@ -85,14 +122,17 @@ def _notes(model: PreparedModel, loaded: LoadedModel) -> list[str]:
     return [*notes, *(() if is_known else model.task.notes), *filter(None, [model.task.objection])]
 
 
-def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
-    task = engine.model.task
-    names, note = loaded.names.fitting(task.outputs)
+def card_of(name: str, settings: Settings, loaded: LoadedModel, engine: Engine) -> ModelCard:
+    task, how = engine.model.task, _preprocessing(loaded, engine)
+    names, note = _names(loaded, engine)
     return ModelCard(
         name=name,
         weights=loaded.weights,
-        preprocessing=loaded.preprocessing,
-        preprocessing_text=str(loaded.preprocessing),
+        preprocessing=how,
+        preprocessing_text=str(how),
+        task=task.name,
+        prompts=loaded.prompts,
+        reference=None if loaded.reference is None else hashlib.sha256(loaded.reference.data).hexdigest(),
         head=task.head,
         outputs=task.outputs,
         layers=[_card_layer(layer, engine.model.selection.are_branches) for layer in engine.model.layers],
@@ -102,7 +142,7 @@ def card_of(name: str, loaded: LoadedModel, engine: Engine) -> ModelCard:
         output=task.output,
         coverage=engine.model.selection.share,
         libraries=loaded.libraries,
-        classes=names or [f"class {index}" for index in range(task.classes)],
+        classes=names or _stand_ins(settings, engine),
     )
 
 
@@ -138,7 +178,7 @@ def inspect_model(settings: Settings) -> Inspection:
     layers = engine.model.survey.layers
     rejected = {name: it.locality for name, it in layers.items() if not it.layout and it.locality is not None}
     return Inspection(
-        **dict(card_of(settings.model, loaded, engine)),
+        **dict(card_of(settings.model, settings, loaded, engine)),
         usable_layers=usable,
         localities={name: layers[name].locality for name in usable},
         rejected_layers=rejected,

@@ -38,7 +38,8 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
         outdating = conflicts.check(settings, card, recorded, manifest)
         if outdating and (lost := conflicts.loss(outdating, manifest)):
             warn(f"--overwrite sets aside {lost} made with other settings, unless it redoes them all.")
-        setup, labels = RunSetup.of(settings, card), session.read_labels(card)
+        setup = RunSetup.of(settings, card)
+        labels = setup.read_labels(session.found)
         standing = Standing(setup, session.found, labels, manifest, outdating)
         unfinished = _unfinished(manifest, settings, starts_anew=bool(outdating))
         items = plan(setup, session.found, labels, standing, manifest, unfinished.redo_before)
@@ -62,10 +63,7 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
             run_file.write(session.folder)  # again, with the warnings that came up
         summary.set_aside = _told(conclude(manifest, unfinished))
         report = _start_report(session, changed=bool(items or changed))
-        summary.tally(
-            (as_asked(manifest, key, setup, labels.truth.get(key)) for key in with_targets),
-            len(card.classes),
-        )
+        summary.tally((as_asked(manifest, key, setup, labels.truth.get(key)) for key in with_targets), card)
         summary.files = list(map(str, report()))
     return summary
 

@@ -14,9 +14,7 @@ from saliency_cli.batch.summary import Summary
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import UsageError, warn
 from saliency_cli.imaging.render import palette
-from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.inputs.discover import Found, discover
-from saliency_cli.inputs.labels import Labels, read_labels
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import ModelCard
 from saliency_cli.store.folder import OutputFolder
@@ -70,13 +68,7 @@ class Session:
                 raise UsageError(objection)
             warn(objection)
         self.stages = Pipeline(engine, workers) if local else Cluster(pool, self.folder, loaded, on_passes)
-        return model.card_of(settings.model, loaded, engine)
-
-    def read_labels(self, card: ModelCard) -> Labels:
-        labels = read_labels(self.settings, self.found, ClassIndex.of(card.classes, self.settings.classes))
-        for warning in dict.fromkeys(labels.warnings):  # one table may serve both flags
-            warn(warning)
-        return labels
+        return model.card_of(settings.model, settings, loaded, engine)
 
     def process(self, items: Sequence[Item], setup: RunSetup, on_outcome: Callable[[Outcome], None]) -> None:
         assert self.stages, "the model must be open"

@@ -17,7 +17,7 @@ from saliency_cli.imaging.figures import channel_plot
 from saliency_cli.report.spreadsheet import text_cell
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths
-from saliency_cli.targets import Contrast, keyword_target
+from saliency_cli.targets import SEVERAL, Contrast, keyword_target
 
 SNAPSHOT_SECONDS = 30.0
 _REQUEST = Request(collectors=("statistics",))
@@ -33,7 +33,9 @@ def stats(settings: Settings, progress: Progress | None = None) -> Summary:
     with open_session(settings.replace(ray=None, dry_run=False, report=False), progress) as session:
         summary, folder, found = session.summary, session.folder, session.found
         setup = RunSetup.of(session.settings, session.open_model(_REQUEST, summary.images))
-        truth = session.read_labels(setup.card).truth
+        if any(target in SEVERAL.values() for target in setup.targets.values()):
+            raise UsageError("Statistics take the gradient of one class. Give --target topK or a class.")
+        truth = setup.read_labels(found).truth
         keys = [key for key in found.keys if setup.targets_for(truth.get(key))]
         items = [Item(key, found.source(key), _REQUEST, truth=truth.get(key)) for key in keys]
         snapshot, saved_at = Snapshot.resume(folder, setup, items), time.monotonic()

@@ -3,21 +3,26 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
+from saliency_cli.analysis.scorecards import Scorecard
 from saliency_cli.analysis.totals import Score, Totals
+from saliency_cli.analysis.verdicts import verdict_of
 from saliency_cli.batch.items import RunSetup
 from saliency_cli.errors import warn
+from saliency_cli.inputs.groundtruth import GroundTruth
 from saliency_cli.inputs.labels import Labels
 from saliency_cli.store.card import ModelCard
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Record, Result, split
+from saliency_cli.store.record import Record, Result, best_informed, split
 
 FEW = 12  # predictions are listed up to this many images, and so many failures
 SOME_FAILED = 3
 _DOUBTS = {
     "blank": "blank: nothing speaks for that class at this layer, as is common for a class not predicted",
     "class_insensitive": "nearly the same for different classes: they show what stands out, not why",
+    "unsure": "of a detection that is not above 50%, taken only for its rank",
     "unconverged": "more than 5% off in completeness: "
     "try `--option integratedgradients.spacing=adaptive`, and then more steps",
 }
@@ -40,6 +45,7 @@ class Summary:
     unlabelled: int = 0
     unmatched_rows: int = 0
     accuracy: float | None = None
+    scorecard: Scorecard | None = None  # in its place, for other tasks
     flags: dict[str, int] = field(default_factory=dict)  # maps, by flag
     ranking: list[Score] = field(default_factory=list)
     predictions: list[dict[str, Any]] = field(default_factory=list)
@@ -57,35 +63,40 @@ class Summary:
 
     def as_json(self) -> dict[str, Any]:
         ranking = [score._asdict() for score in self.ranking]
-        return dataclasses.asdict(self) | {"ranking": ranking, "exit_code": self.exit_code}
+        scorecard = self.scorecard and self.scorecard.as_json()
+        return dataclasses.asdict(self) | {
+            "ranking": ranking,
+            "scorecard": scorecard,
+            "exit_code": self.exit_code,
+        }
 
     def note_plan(self, card: ModelCard, labels: Labels, with_targets: int, pending: int) -> None:
         self.owed, self.already_done = pending, with_targets - pending
         if with_targets < self.images:
             self.skipped["without a true class"] = self.images - with_targets
         self.unlabelled, self.unmatched_rows = labels.unlabelled, labels.unmatched_rows
-        self.model = card.model_dump(include={"name", "weights", "preprocessing_text", "head", "layers"})
+        self.model = card.model_dump(
+            include={"name", "weights", "preprocessing_text", "task", "head", "layers"}
+        )
 
     def note_failure(self, image: str, code: str, message: str) -> None:
         self.failed += 1
         if len(self.failures) < FEW:
             self.failures.append({"image": image, "code": code, "message": message})
 
-    def tally(self, images: Iterable[list[Record]], class_count: int) -> None:
-        totals = Totals(class_count)
+    def tally(self, images: Iterable[list[Record]], card: ModelCard) -> None:
+        totals = Totals(len(card.classes), card.task)
         for records in filter(None, images):
             totals.add(records)
             results, failures = split(records)
             if failures:
                 self.note_failure(failures[0].image, failures[0].error.code, failures[0].error.message)
             elif self.images <= FEW:
-                first = results[0].model_dump()
-                self.predictions.append(
-                    {"image": first["image"], **first["prediction"], "truth": first["truth"]}
-                )
+                self.predictions.append(_prediction(results))
         self.done = self.owed - self.failed
         self.labelled, self.accuracy, self.ranking = totals.labelled, totals.accuracy, totals.ranking()
-        self.flags = dict(totals.flags)
+        self.flags, self.scorecard = dict(totals.flags), totals.scoring.scorecard()
+        self.labelled += self.scorecard.images if self.scorecard else 0
         if totals.near_chance:
             warn(totals.near_chance)
         for flag, doubt in _DOUBTS.items():
@@ -93,15 +104,28 @@ class Summary:
                 warn(f"1 map is {doubt}." if count == 1 else f"{count:,} maps are {doubt}.")
 
 
-def as_asked(manifest: Manifest, key: str, setup: RunSetup, truth: int | None) -> list[Record]:
+def _prediction(results: list[Result]) -> dict[str, Any]:
+    first = results[0].model_dump()
+    row = {"image": first["image"], **(first["prediction"] or {}), "truth": first["truth"]}
+    if first["answers"] is None:
+        return row
+    verdict = verdict_of(results)
+    return row | {"answers": first["answers"], "said": verdict.said, "remark": verdict.remark}
+
+
+def as_asked(manifest: Manifest, key: str, setup: RunSetup, truth: GroundTruth | None) -> list[Record]:
     """The image's records, without what only other commands added to them."""
-    settings, targets = setup.settings, setup.targets_for(truth)
-    results, failures = split(manifest.select(key, settings.methods, targets))
+    settings, records = setup.settings, manifest.of(key)
+    targets = setup.targets_for(truth) | setup.all_targets(truth, best_informed(split(records)[0]))
+    by_pair = {(record.method, record.target): record for record in records}
+    results, failures = split(
+        [by_pair[pair] for pair in product(settings.methods, targets) if pair in by_pair]
+    )
 
     def trimmed(result: Result) -> Result:
         result = result.without_metrics(set(result.measured).difference(settings.metric))
         if result.alike and not result.alike.keys() <= targets.keys():
             result = result.compared({name: same for name, same in result.alike.items() if name in targets})
-        return result.replace(truth=None) if result.truth and truth is None else result
+        return result.replace(truth=None, judged=None) if result.has_truth and truth is None else result
 
     return [*map(trimmed, results), *failures]

@@ -7,6 +7,7 @@ from saliency_cli.catalog import METHODS, METRICS, Method, Metric
 from saliency_cli.cli.console import out, plain, print_table
 from saliency_cli.errors import first_few
 from saliency_cli.store.card import ModelCard
+from saliency_cli.tasks.kinds import TASKS
 
 if TYPE_CHECKING:
     from saliency_cli.batch.model import Inspection
@@ -18,9 +19,12 @@ def card_rows(card: ModelCard) -> Iterator[Row]:
     yield "Model", card.name
     yield "Weights", card.weights.source
     yield "Input", card.preprocessing_text
-    head = "sigmoid on one logit" if card.outputs == 1 else card.head
+    if card.task != "classify":
+        yield "Task", card.task
+    head = "sigmoid on one logit" if card.outputs == 1 < len(card.classes) else card.head
     names = [name.partition(", ")[0] for name in card.classes]  # without their synonyms
-    yield "Head", f"{head}, {len(names):,} classes: {first_few(names, 3)}"
+    count = f"{len(names):,} classes: " if len(names) > 1 and TASKS[card.task].stand_in == "class" else ""
+    yield "Head", f"{head}, {count}{first_few(names, 3) or 'classes by number'}"
     for layer in card.layers:
         grid = "x".join(map(str, layer.grid or ()))
         yield "Layer", layer.name + (f" ({grid}, {layer.channels} channels)" if grid else "")

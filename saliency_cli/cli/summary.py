@@ -3,11 +3,14 @@
 from itertools import groupby
 from typing import Any
 
+from saliency_cli.analysis.scorecards import Scorecard
 from saliency_cli.batch.summary import Summary
 from saliency_cli.catalog import METRICS
 from saliency_cli.cli.console import err, out, plain, print_table
 from saliency_cli.errors import counted
+from saliency_cli.store.record import NOTHING
 
+_MOST_CLASSES = 20
 _IMAGE_NOTES = {
     "stretched": "had their range stretched to 8 bits",
     "non_finite_pixels": "had NaN or infinite pixels",
@@ -17,12 +20,22 @@ _IMAGE_NOTES = {
 
 
 def print_summary(summary: Summary) -> None:
-    if summary.predictions:
+    if any("said" in row for row in summary.predictions):
+        rows = [
+            (row["image"], row.get("said", row.get("label")), row.get("remark", ""))
+            for row in summary.predictions
+        ]
+        print_table(out, rows, "Image", "Prediction", "")
+    elif summary.predictions:
         print_table(out, map(_prediction, summary.predictions), "Image", "Prediction", "Probability", "")
     _print_ranking(summary)
     if summary.accuracy is not None:
         right = round(summary.accuracy * summary.labelled)
         out.print(f"Accuracy {summary.accuracy:.1%} ({right:,} of {summary.labelled:,})")
+    if summary.scorecard:
+        _print_scorecard(summary.scorecard)
+    if count := summary.flags.get(NOTHING):
+        out.print(f"Nothing to explain in {counted(count, 'record')}: the model gave no such answer")
     if auto := summary.auto:
         views = f" over {auto['views']} mirrored and moved views" if auto["views"] > 1 else ""
         out.print(f"Method: auto chose {auto['method']}{views}")
@@ -53,6 +66,19 @@ def _prediction(row: dict[str, Any]) -> tuple[str, ...]:
     wrong = row["truth"] and row["truth"]["class_index"] != row["class_index"]
     remark = f"wrong: it is {row['truth']['label']}" if wrong else ""
     return row["image"], row["label"], f"{row['probability']:.1%}", remark
+
+
+def _print_scorecard(card: Scorecard) -> None:
+    def figure(value: float | None) -> str:
+        return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+
+    if len(card.rows) > 1:
+        rows = [(row.label, *map(figure, row.figures.values())) for row in card.rows[:_MOST_CLASSES]]
+        print_table(out, rows, "", *card.rows[0].figures)
+    if (more := len(card.rows) - _MOST_CLASSES) > 0:
+        out.print(f"...and {more:,} more, in the report and with --json")
+    figures = ", ".join(f"{name} {figure(value)}" for name, value in card.headline.items())
+    out.print(f"On {counted(card.images, 'labelled image')}: {figures}")
 
 
 def _print_ranking(summary: Summary) -> None:

@@ -23,6 +23,8 @@ from saliency_cli.engine.suitability import warn_if_rows_mix
 from saliency_cli.errors import SaliencyError, gist, warn
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import CardLayer
+from saliency_cli.tasks.base import Hints
+from saliency_cli.tasks.kinds import TASKS
 
 Shape = tuple[int, ...]
 Replicas = Callable[[Batch, Job], list[Future[Results | Exception]]]
@@ -30,6 +32,7 @@ Replicas = Callable[[Batch, Job], list[Future[Results | Exception]]]
 _GPU_BATCH = 64
 _CPU_BATCH = 4  # of 224x224 inputs, which then stay in the cache
 _MOST_CPU_BATCH = 16  # of smaller ones
+_DENSE_GPU_BATCH, _DENSE_CPU_BATCH = 8, 2  # detectors and segmenters take ten times the pixels
 _POLL_SECONDS = 0.2  # on Windows, Ctrl-C cannot end a wait
 _MOST_CPU_REPLICAS = 8  # each holds a batch's graph and takes turns at the GIL; further cores become threads
 
@@ -54,7 +57,7 @@ class Engine:
     """`model` is a private copy, and `shape` that of one input. It goes to its devices at the first batch.
 
     `on_passes` is told how many passes were just made, from the replicas' threads. `PreparedModel` explains
-    the last two.
+    the last three.
     """
 
     def __init__(
@@ -66,22 +69,28 @@ class Engine:
         on_passes: Callable[[int], None] = lambda passes: None,
         further: Mapping[int | str, np.ndarray] | None = None,
         kept_layers: Sequence[CardLayer] = (),
+        hints: Hints | None = None,
     ) -> None:
         self._shape, self._on_passes = shape, on_passes
         self._gpus = devices.resolve_gpus(settings.gpus)
         cpu_replicas = _chosen(settings.cpu_replicas, min(devices.compute_cores(), _MOST_CPU_REPLICAS))
         self._count = len(self._gpus) or cpu_replicas
-        cpu_batch = min(max(_CPU_BATCH * 224**2 // math.prod(shape[1:]), _CPU_BATCH), _MOST_CPU_BATCH)
-        self._rows = _chosen(settings.batch_size, _GPU_BATCH if self._gpus else cpu_batch)
         self._replicas: Replicas | None = None
         self._randomised_by: int | None = None
         self._lock, self._cancelled = threading.RLock(), threading.Event()
         self.devices = devices.describe(self._gpus, self._count)
         self.model = PreparedModel(
-            model, shape, settings, normalisation, self._gpus, further or {}, kept_layers
+            model, shape, settings, normalisation, self._gpus, further or {}, kept_layers, hints or Hints()
         )
+        self._rows = _chosen(settings.batch_size, self._usual_rows())
         if self._rows > 1:
             warn_if_rows_mix(model)
+
+    def _usual_rows(self) -> int:
+        if TASKS[self.model.task.name].is_dense:
+            return _DENSE_GPU_BATCH if self._gpus else _DENSE_CPU_BATCH
+        on_cpu = min(max(_CPU_BATCH * 224**2 // math.prod(self._shape[1:]), _CPU_BATCH), _MOST_CPU_BATCH)
+        return _GPU_BATCH if self._gpus else on_cpu
 
     def check(self, request: Request) -> None:
         """Raises UsageError if the model does not suit the request."""
@@ -122,9 +131,8 @@ class Engine:
         """Queue one step's rows on the replicas."""
         if not batch:
             return Running(batch, request, 0, [])
-        job = self.model.job(
-            request, self._shape if batch.inputs.dtype == "uint8" else batch.inputs.shape[1:]
-        )
+        is_ours = batch.inputs.dtype == "uint8" or batch.queries[0].size  # and not a caller's own tensor
+        job = self.model.job(request, self._shape if is_ours else batch.inputs.shape[1:])
         cancelled, rows = self._cancelled, self._rows
 
         def on_passes(passes: int) -> None:

@@ -26,6 +26,7 @@ from saliency_cli.models.state import glimpse_of, weights_of
 from saliency_cli.settings import Settings
 from saliency_cli.targets import TOP1, Class
 from saliency_cli.tasks.base import Query
+from saliency_cli.tasks.subjects import class_indices
 
 Inputs = Tensor | np.ndarray | tuple[Any, ...]
 Targets = int | Sequence[int] | np.ndarray | Tensor | None
@@ -87,6 +88,7 @@ class Explainer:
             precision=precision,
             model_output=None if model_output is None else str(model_output),
             head=head,
+            task="classify",
             optimize=optimize,
         )
         resolve_gpus(self._settings.gpus)
@@ -115,7 +117,7 @@ class Explainer:
             warn(f"No gradient reaches {' or '.join(cut_off)}, so those gradients are zeros.")
         return Capture(
             tensors["logits"],
-            torch.tensor([each.subject.answer.class_index for each in explained]),
+            torch.tensor(class_indices([each.subject for each in explained])),
             tensors["input_gradients"],
             {layer.name: tensors[f"activations.{layer.name}"] for layer in engine.model.layers},
             {layer.name: tensors[f"gradients.{layer.name}"] for layer in engine.model.layers},

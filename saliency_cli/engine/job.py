@@ -1,17 +1,19 @@
 """What a replica is handed: its shard of a batch, and the job that all shards share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from saliency_cli.catalog import Need
 from saliency_cli.engine.request import Batch, Request
-from saliency_cli.engine.views import View
+from saliency_cli.engine.views import View, fuse
 from saliency_cli.models.calling import Calling, Further
 from saliency_cli.models.survey import Layer
+from saliency_cli.models.torchvision_detectors import unpadded_share
 from saliency_cli.tasks.base import Query, Task
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std, per channel
@@ -32,6 +34,15 @@ class Shard:
         further = {key: torch.from_numpy(values) for key, values in batch.further.items()}
         return cls(torch.from_numpy(batch.inputs), batch.queries, boxes, further)
 
+    def by_size(self) -> Iterator["Shard"]:
+        """Runs of rows whose inputs have one size, without the padding that made a batch of them."""
+        start = 0
+        for size, group in groupby(self.queries, lambda query: query.size):
+            rows, seen = slice(start, start := start + len(list(group))), [slice(side) for side in size]
+            boxes = None if self.boxes is None else self.boxes[rows, *seen]
+            further = {key: values[rows] for key, values in self.further.items()}
+            yield Shard(self.inputs[rows, :, *seen], self.queries[rows], boxes, further)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -48,6 +59,19 @@ class Job:
     precision: str = "fp32"
     blocks: tuple[Layer, ...] = ()  # the layers whose outputs enter the repeated blocks
     calling: Calling = field(default_factory=Calling)
-    layers_are_branches: bool = False
+    combine: Callable[[Sequence[Tensor]], Tensor] = fuse  # the maps of several layers
     chunk: int = 1  # the most rows of one evaluation
     on_passes: Callable[[int], None] = lambda passes: None  # raises once the run is cancelled
+    size: tuple[int, ...] = ()  # of the input that the layers' grids are for
+    unpadded: tuple[float, ...] = ()  # the share of each side of those grids that the input takes up
+
+    def at(self, size: tuple[int, ...], model: nn.Module) -> "Job":
+        """For another size of input, without another survey."""
+
+        def fitted(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+            return tuple(replace(it, layout=it.layout and it.layout.at(size, self.size)) for it in layers)
+
+        job = replace(self, unpadded=unpadded_share(model, size))
+        return (
+            job if size == self.size else replace(job, layers=fitted(self.layers), blocks=fitted(self.blocks))
+        )

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -86,6 +87,12 @@ def border(probe: Probe, maps: Maps) -> Tensor:
 
 
 def _boxes(probe: Probe) -> Tensor:
+    """A subject's own box or pixels, if it has any; or else the image's boxes."""
+    subjects, size = probe.objective.subjects, probe.inputs.shape[2:]
+    own = [subject.pixels(size) if subject else None for subject in subjects]
+    if any(mask is not None for mask in own):
+        masks = np.array([np.zeros(size, bool) if mask is None else mask for mask in own])
+        return torch.from_numpy(masks).to(probe.inputs.device)
     return torch.zeros_like(probe.inputs[:, 0], dtype=torch.bool) if probe.boxes is None else probe.boxes
 
 

@@ -20,18 +20,23 @@ from saliency_cli.engine.replica import Replica
 from saliency_cli.engine.replicas import gpu_device
 from saliency_cli.engine.request import Request
 from saliency_cli.engine.suitability import require_suitable, require_weights
-from saliency_cli.engine.views import plan_views
+from saliency_cli.engine.views import fuse, plan_views, stacked, summed
 from saliency_cli.errors import SaliencyError, UsageError, gist, warn
 from saliency_cli.models import winograd
 from saliency_cli.models.calling import find_calling
 from saliency_cli.models.choice import Selection
 from saliency_cli.models.copies import copy_to, device_of, weight_sharing_copy
+from saliency_cli.models.dense import warn_if_redrawing
+from saliency_cli.models.examples import example_input, photo_example
 from saliency_cli.models.layers import choose_layers
 from saliency_cli.models.optimise import optimise
-from saliency_cli.models.survey import Layer, Survey, example_input, survey
+from saliency_cli.models.survey import Layer, Survey, survey
+from saliency_cli.models.torchvision_detectors import keep_faint_candidates
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import CardLayer
+from saliency_cli.tasks.base import Hints
 from saliency_cli.tasks.choose import choose_task
+from saliency_cli.tasks.kinds import TASKS, require_supported
 
 Shape = tuple[int, ...]
 
@@ -48,16 +53,20 @@ class PreparedModel:
         gpus: Sequence[int],
         further: Mapping[int | str, np.ndarray],
         kept_layers: Sequence[CardLayer],
+        hints: Hints,
     ) -> None:
         self._model, self._shape, self._settings = model, shape, settings
         self._normalisation, self._gpus = normalisation, gpus
+        self.notes: list[str] = []
         self._surveys: dict[Shape, Survey] = {}
         self.job = lru_cache(32)(self._make_job)
+        keep_faint_candidates(model)
         self._find_calling({key: torch.from_numpy(values[:1].copy()) for key, values in further.items()})
         with self._dry_run() as dry:
             example = example_input(dry, shape)
-            self.task = choose_task(self.calling.bind(dry), example, settings)
-            found = survey(dry, example, self._run)
+            self.task = choose_task(dry, self.calling.bind(dry), example, settings, hints)
+            self._kind = TASKS[self.task.name]
+            found = self._first_survey(dry, example)
             if not found.is_repeatable:
                 warn(
                     "The model gives two answers for one input, so its maps are partly chance. "
@@ -71,7 +80,7 @@ class PreparedModel:
     def choice(self) -> catalog.Choice:
         """What `-m auto` stands for."""
         with self._dry_run() as dry:
-            return auto.choose(dry, self.survey)
+            return auto.choose(dry, self.survey, self._kind)
 
     def replica(self, randomising_seed: int | None) -> Replica:
         def tapped(model: nn.Module) -> nn.Module:
@@ -97,7 +106,16 @@ class PreparedModel:
             yield weight_sharing_copy(self._model)
 
     def _run(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        return self.task.run(self.calling.bind(model), inputs)
+        return self.task.sample(self.task.run(self.calling.bind(model), inputs))
+
+    def _first_survey(self, model: nn.Module, noise: Tensor) -> Survey:
+        if not self._kind.is_dense:
+            return survey(model, noise, self._run)
+        found = survey(model, photo_example(noise, self._normalisation), self._run)
+        if any(layer.reach for layer in found.layers.values()) or not self.calling.takes_gradient:
+            return found
+        self.notes.append("The model found nothing in a sample photo, so its layer could not be checked.")
+        return found.assuming_gradients()
 
     def _find_calling(self, further: Mapping[int | str, Tensor]) -> None:
         """A model that fails on the CPU may be written for CUDA alone, and is then surveyed on a GPU."""
@@ -117,7 +135,12 @@ class PreparedModel:
                 self.calling = find_calling(dry, example_input(dry, self._shape), further)
 
     def _select(self, found: Survey, model: nn.Module, kept: Sequence[CardLayer]) -> Selection:
-        selection = choose_layers(found, model, self._settings.layer)
+        own = self.task.layers(found) if self._settings.layer == ("auto",) else None
+        selection = own or choose_layers(found, model, self._settings.layer)
+        if self._kind.is_dense:
+            if len(selection.layers) > 1 and {it.name for it in selection.layers} <= {*found.pyramid}:
+                selection = selection._replace(are_branches=True, are_levels=True)
+            warn_if_redrawing(selection)
         names, chosen = [layer.name for layer in kept], [layer.name for layer in selection.layers]
         if (
             self._settings.layer == ("auto",)
@@ -165,6 +188,9 @@ class PreparedModel:
 
     def _make_job(self, request: Request, shape: Shape) -> Job:
         """Raises UsageError if the model does not suit the request."""
+        count = max(map(request.views_of, request.methods), default=1)
+        asked = (*request.methods, *request.metrics, *request.collectors, *["--views"] * (count > 1))
+        require_supported(self.task.name, asked)
         found, needs = self._survey_at(shape), catalog.needs_of(request.methods)
         layers = self.layers if shape == self._shape else self._layers_at(shape)
         with self._dry_run() as dry:
@@ -175,7 +201,6 @@ class PreparedModel:
         for name in request.collectors:
             COLLECTORS[name].check(layers)
             needs |= COLLECTORS[name].needs
-        count = max(map(request.views_of, request.methods), default=1)
         views = plan_views(count, shape, self._accepts, layers[-1]) if count > 1 else ()
         return Job(
             request,
@@ -188,5 +213,6 @@ class PreparedModel:
             precision=self._settings.precision,
             blocks=self._blocks_at(shape),
             calling=self.calling,
-            layers_are_branches=self.selection.are_branches,
+            combine=stacked if self.selection.are_levels else summed if self.selection.are_branches else fuse,
+            size=shape[1:],
         )

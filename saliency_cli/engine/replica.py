@@ -18,7 +18,7 @@ from saliency_cli.engine.precision import plain_autograd
 from saliency_cli.engine.probe import Probe, normalised
 from saliency_cli.engine.request import Explanation, ImageResult, Map
 from saliency_cli.engine.shared_pass import SharedPass
-from saliency_cli.engine.views import fuse, merge_views, summed
+from saliency_cli.engine.views import merge_views
 
 ByMethodAndTarget = dict[tuple[str, int], Maps]
 
@@ -32,14 +32,18 @@ class Replica(nn.Module):
 
     def forward(self, shard: Shard, job: Job) -> list[ImageResult]:
         with plain_autograd(shard.inputs.device.type):
-            shared = SharedPass(self.model, replace(shard, inputs=self._model_input(shard, job)), job)
-            maps = _maps(shared)
-            self._measure(maps, shared)
-            finite = shared.outputs.flatten(1).isfinite().all(1).tolist()
-            results = [ImageResult(*pair, {}) for pair in zip(shared.predictions, finite, strict=True)]
-            for target in range(len(shared.objectives)):
-                _add_explanations(results, shared, maps, target)
-            return results
+            parts = replace(shard, inputs=self._model_input(shard, job)).by_size()
+            return [result for part in parts for result in self._explain(part, job)]
+
+    def _explain(self, shard: Shard, job: Job) -> list[ImageResult]:
+        job = job.at(tuple(shard.inputs.shape[2:]), self.model)
+        maps = _maps(shared := SharedPass(self.model, shard, job))
+        self._measure(maps, shared)
+        finite = shared.outputs.flatten(1).isfinite().all(1).tolist()
+        results = [ImageResult(*pair, {}) for pair in zip(shared.predictions, finite, strict=True)]
+        for target in range(len(shared.objectives)):
+            _add_explanations(results, shared, maps, target)
+        return results
 
     def _model_input(self, shard: Shard, job: Job) -> Tensor:
         if shard.inputs.dtype != torch.uint8:
@@ -81,18 +85,22 @@ def _maps(shared: SharedPass) -> ByMethodAndTarget:
 
 def _maps_of_pass(shared: SharedPass, names: Sequence[str]) -> ByMethodAndTarget:
     job, maps = shared.job, {}
-    for name in names:
-        layers = job.layers if Need.ACTIVATIONS in METHODS[name].needs else job.layers[-1:] or (None,)
-        options = catalog.options_of(name, job.request.options)
-        options.pop("views", None)  # a method sees one view at a time
-        for target in range(len(shared.objectives)):
+    for target in range(len(shared.objectives)):
+        for name in names:
+            is_of_layers = Need.ACTIVATIONS in METHODS[name].needs
+            layers = job.layers if is_of_layers else job.layers[-1:] or (None,)
+            options = catalog.options_of(name, job.request.options)
+            options.pop("views", None)  # a method sees one view at a time
             probes = [Probe(shared, name, target, layer) for layer in layers]
-            raw = (summed if job.layers_are_branches else fuse)(
-                [methods.FUNCTIONS[name](probe, **options) for probe in probes]
-            )
+            raw = job.combine([methods.FUNCTIONS[name](probe, **options) for probe in probes])
+            if is_of_layers and job.unpadded and METHODS[name].kind != "pixels":
+                sides = zip(raw.shape[1:], job.unpadded, strict=True)
+                raw = raw[:, *(slice(max(round(cells * share), 1)) for cells, share in sides)]
             maps[name, target] = Maps(
                 raw, METHODS[name].kind, shared.shard.inputs.shape[2:], probes[-1].notes
             )
+        if not job.request.collectors:  # a pyramid's gradients for a hundred detections would not fit
+            shared.forget_gradients()
     return maps
 
 
@@ -109,7 +117,7 @@ def _add_explanations(
     for row, subject in enumerate(shared.objectives[target].subjects):
         if subject is not None:
             own = {name: each[row] for name, each in by_method.items()}
-            if subject.is_empty:
+            if subject.lacks_contrast or subject.is_nothing:
                 own = {name: Map(np.zeros_like(each.raw), {}, {}) for name, each in own.items()}
             arrays = {
                 name: {key: rows[row] for key, rows in each.items()} for name, each in collected.items()

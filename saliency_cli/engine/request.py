@@ -40,6 +40,13 @@ class Batch:
     boxes: np.ndarray | None = None  # (N, H, W): true inside the objects' boxes
     further: Mapping[int | str, np.ndarray] = field(default_factory=dict)  # the model's other inputs
 
+    @classmethod
+    def of(
+        cls, inputs: Sequence[np.ndarray], queries: Sequence[Query], boxes: Sequence[np.ndarray]
+    ) -> "Batch":
+        """From a copy of each image's input, and of its mask of boxes if there are any."""
+        return cls(_stacked(inputs), queries, _stacked(boxes) if boxes else None)
+
     def __len__(self) -> int:
         return len(self.queries)
 
@@ -48,6 +55,16 @@ class Batch:
         return Batch(
             self.inputs[rows], self.queries[rows], None if self.boxes is None else self.boxes[rows], further
         )
+
+
+def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Smaller ones are padded with zeros."""
+    if len({array.shape for array in arrays}) < 2:
+        return np.array(arrays)
+    stack = np.zeros((len(arrays), *np.max([array.shape for array in arrays], 0)), arrays[0].dtype)
+    for row, array in zip(stack, arrays, strict=True):
+        row[*map(slice, array.shape)] = array
+    return stack
 
 
 class Map(NamedTuple):

@@ -66,7 +66,9 @@ class SharedPass:
         self.outputs = self.live_outputs.detach()
         self._tapped = {layer.name: self._kept[layer.name] for layer in layers}
         if objectives is None:
-            self.predictions, objectives = job.task.interpret(self.outputs, shard.queries)
+            self.predictions, objectives = job.task.interpret(
+                self.outputs, shard.queries, shard.inputs.shape[2:]
+            )
         self.objectives = objectives
 
     def run_model(self, inputs: Tensor, rows: slice = _ALL) -> Tensor:
@@ -140,6 +142,10 @@ class SharedPass:
             by_layer = dict(zip(layers, found, strict=False))
             self._gradients[target] = Gradients(by_layer, found[-1] if leaves else None)
         return self._gradients[target]
+
+    def forget_gradients(self) -> None:
+        self._gradients.clear()
+        self._guided.clear()
 
     def guided_gradients(self, target: int) -> Tensor:
         if target not in self._guided:

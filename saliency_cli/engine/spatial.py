@@ -31,8 +31,8 @@ def resized(maps: Tensor, size: Sequence[int], align_corners: bool = False) -> T
 
 
 def peaks(maps: Tensor) -> Tensor:
-    """Each map's largest value, ready to divide by: 1 for a blank map."""
-    top = maps.flatten(1).amax(1)
+    """Each map's largest magnitude, ready to divide by: 1 for a blank map."""
+    top = maps.flatten(1).abs().amax(1)
     return spread(top.masked_fill(top == 0, 1), maps)
 
 

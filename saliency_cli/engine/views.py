@@ -123,5 +123,10 @@ def summed(maps: Sequence[Tensor]) -> Tensor:
     return torch.stack([resized(each, size) * (each[0].numel() / math.prod(size)) for each in maps]).sum(0)
 
 
+def stacked(maps: Sequence[Tensor]) -> Tensor:
+    """The plain sum of a pyramid's maps. Most levels have no gradient, so none is scaled."""
+    return torch.stack([resized(each, _finest(maps)) for each in maps]).sum(0)
+
+
 def _finest(maps: Sequence[Tensor]) -> Shape:
     return max((tuple(each.shape[1:]) for each in maps), key=math.prod)

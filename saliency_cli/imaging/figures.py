@@ -14,6 +14,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from saliency_cli.catalog import Kind
+from saliency_cli.imaging.outline import Outline
 from saliency_cli.imaging.render import Canvas, is_blank, limits
 
 _drawing = threading.Lock()  # matplotlib's fonts and text caches are not thread-safe
@@ -39,13 +40,13 @@ def _png(figure: Figure, dpi: int) -> bytes:
     return file.getvalue()
 
 
-def panel(canvas: Canvas, name: str, heading: str, tiles: Sequence[Tile]) -> bytes:
+def panel(canvas: Canvas, name: str, heading: str, tiles: Sequence[Tile], outline: Outline | None = None) -> bytes:
     """The photo, then each map with a colour bar in its raw units."""
     rows = math.ceil((len(tiles) + 1) / _MOST_COLUMNS)
     columns = math.ceil((len(tiles) + 1) / rows)
     tall = _CELL * min(max(canvas.picture.shape[0] / canvas.picture.shape[1], 0.25), 1.5)
     width, height = _GAP + columns * (_CELL + _GAP), _HEADING + rows * (_TITLE + tall + _BAR)
-    pictures = [canvas.picture, *(canvas.overlay(tile.raw, tile.kind) for tile in tiles)]
+    pictures = [canvas.picture, *(canvas.overlay(tile.raw, tile.kind, outline) for tile in tiles)]
     titles = [name if len(name) <= 34 else f"...{name[-31:]}"]
     titles += [tile.title + (" (blank)" if is_blank(tile.raw, tile.kind) else "") for tile in tiles]
     with _drawing:

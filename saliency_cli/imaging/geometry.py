@@ -1,7 +1,7 @@
 """What part of a photo the model sees, and the way back from a map to the photo's pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +18,10 @@ class Box(NamedTuple):
     top: float
     right: float
     bottom: float
+
+    @classmethod
+    def around(cls, points: np.ndarray) -> "Box":
+        return cls(*points.min(0).tolist(), *points.max(0).tolist())
 
     def scaled(self, x: float, y: float) -> "Box":
         return Box(self.left * x, self.top * y, self.right * x, self.bottom * y)
@@ -38,10 +42,18 @@ class Preprocessing:
     grey: bool = False  # in all three channels
     pad_colour: tuple[int, ...] | None = None  # 0 to 255, in the photo's order; None is the mean
     transform: str | None = None  # the identity of the user's own, which then does the geometry
+    # If not 0, the model takes the whole photo in its own proportions, with no side longer than this.
+    # `resize` is then the shorter side, or empty to keep the size; `input_size` is only that of dry runs.
+    longest: int = field(default=0, repr=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.mean), *self.input_size)
+
+    @property
+    def most_values(self) -> int:
+        """Of one input."""
+        return len(self.mean) * (self.longest**2 or self.input_size[0] * self.input_size[1])
 
     @property
     def bands(self) -> int:
@@ -56,7 +68,10 @@ class Preprocessing:
     def __str__(self) -> str:
         size, resize = ("x".join(map(str, sides)) for sides in (self.input_size, self.resize))
         steps = f"{self.fit} to {size}"
-        if self.fit == "crop":
+        if self.longest:
+            shorter = f"shorter side {resize}, " if resize else ""
+            steps = f"the whole photo, {shorter}longer side up to {self.longest}"
+        elif self.fit == "crop":
             steps = f"resize to {resize}" + ("" if resize == size else f", centre crop {size}")
         mean, std = (",".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
         if self.pad_colour:
@@ -105,12 +120,32 @@ class Placement:
         """The inverse of `upright`."""
         return self._flipped(values).swapaxes(-1, -2) if self.transposed else self._flipped(values)
 
+    def on_photo(self, points: np.ndarray) -> np.ndarray:
+        """From (N, 2) places in the input, as x and y, to the photo's pixels."""
+        start, size = self._frame
+        points = points[:, ::-1] if self.transposed else points
+        return (np.where(self.mirrored, size - points, points) + start) * self.photo / self.scaled
+
+    def in_input(self, points: np.ndarray) -> np.ndarray:
+        """The inverse of `on_photo`."""
+        start, size = self._frame
+        points = points * np.array(self.scaled) / self.photo - start
+        return np.where(self.mirrored, size - points, points)[:, :: -1 if self.transposed else 1]
+
+    @property
+    def _frame(self) -> tuple[np.ndarray, np.ndarray]:
+        start, end = np.reshape(self.window, (2, 2))
+        return start, end - start
+
     def _flipped(self, values: np.ndarray) -> np.ndarray:
         across, down = (-1 if flips else 1 for flips in self.mirrored)
         return np.ascontiguousarray(values[..., ::down, ::across])
 
 
 def place(photo: Size, how: Preprocessing) -> Placement:
+    if how.longest:
+        scaled = _in_proportion(photo, how)
+        return Placement(photo, scaled, (0, 0, *scaled))
     height, width = how.input_size
     if how.fit == "stretch":
         scaled = (width, height)
@@ -125,6 +160,16 @@ def place(photo: Size, how: Preprocessing) -> Placement:
         for spare in (scaled[0] - width, scaled[1] - height)
     )
     return Placement(photo, scaled, (left, top, left + width, top + height))
+
+
+def _in_proportion(photo: Size, how: Preprocessing) -> Size:
+    """Rounded as transformers and torchvision do it."""
+    short, long = sorted(photo)
+    exact = min(how.resize[0] if how.resize else short, how.longest * short / long)
+    if round(exact) == short and long <= how.longest:
+        return photo
+    sides = max(round(exact), 1), max(int(exact * long / short), 1)
+    return sides if photo[0] < photo[1] else sides[::-1]
 
 
 def shrunk(size: Size, factor: float) -> Size:

@@ -1,6 +1,7 @@
 """From a raw map to colours on the photo."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ from PIL import Image
 from saliency_cli.catalog import Kind
 from saliency_cli.errors import UsageError, nearest
 from saliency_cli.imaging.geometry import Box
+from saliency_cli.imaging.outline import Outline, drawn
 
 SIGNED_COLORMAP = "RdBu_r"
 SKETCH_SIDE = 14
@@ -89,6 +91,13 @@ class Canvas:
     box: Box  # what the maps cover, in the picture's pixels
     colormap: str
     alpha: float
+    scale: tuple[float, float] = (1, 1)  # from the photo's pixels to the picture's
+
+    @classmethod
+    def of(cls, picture: np.ndarray, photo: Sequence[int], box: Box, colormap: str, alpha: float) -> "Canvas":
+        """`box` is in the pixels of a photo of that size."""
+        scale = picture.shape[1] / photo[0], picture.shape[0] / photo[1]
+        return cls(picture, box.scaled(*scale), colormap, alpha, scale)
 
     def __post_init__(self) -> None:
         height, width, _ = self.picture.shape
@@ -117,14 +126,15 @@ class Canvas:
         colours = self._colours(self._map_levels(raw, kind), kind)
         return self._placed(colours, 0)
 
-    def overlay(self, raw: np.ndarray, kind: Kind) -> np.ndarray:
+    def overlay(self, raw: np.ndarray, kind: Kind, outline: Outline | None = None) -> np.ndarray:
         levels = self._map_levels(raw, kind)
         colours = self._colours(levels, kind)
         if kind in ("cam", "relative"):
             blended = Image.blend(self._seen_part, colours, self.alpha)
         else:  # fine or signed marks would drown in the photo's own colours
             blended = Image.composite(colours, self._seen_grey, levels.point(_opacity(self.alpha, kind)))
-        return self._placed(blended, _DIMMED)
+        whole = self._placed(blended, _DIMMED)
+        return drawn(whole, outline, self.scale) if outline else whole
 
     def _map_levels(self, raw: np.ndarray, kind: Kind) -> Image.Image:
         values = _resized(raw, self._map_size)

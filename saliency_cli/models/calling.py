@@ -19,6 +19,7 @@ from saliency_cli.errors import UsageError, reported_as
 from saliency_cli.host import shared_by_threads
 from saliency_cli.models.copies import weight_sharing_copy
 from saliency_cli.models.graph import upstream
+from saliency_cli.models.torchvision_detectors import at_the_size_of
 
 Forward = Callable[[Tensor], Any]
 Further = Mapping[
@@ -42,8 +43,11 @@ class Calling:
     example: Further = field(default_factory=dict)  # one row of the further inputs, for dry runs
     takes_gradient: bool = True  # false if an input that requires one makes it fail
     obstacle: str = ""  # why no gradient reaches the input, if that is known
+    takes_list: bool = False  # of images, in place of a batch
 
     def bind(self, model: nn.Module, further: Further | None = None) -> Forward:
+        """Without `further`, it is for a dry run."""
+
         def forward(x: Tensor) -> Any:
             given = self.example if further is None else further
             rows = {
@@ -52,8 +56,12 @@ class Calling:
             }
             positional = [value for key, value in rows.items() if isinstance(key, int)]
             keywords = {key: value for key, value in rows.items() if isinstance(key, str)}
-            with _Undoing(self.habits) if self.habits else contextlib.nullcontext():
-                return model(x if self.takes_gradient else x.detach(), *positional, **keywords)
+            x = x if self.takes_gradient else x.detach()
+            with (
+                _Undoing(self.habits) if self.habits else contextlib.nullcontext(),
+                at_the_size_of(x, model) if further is None else contextlib.nullcontext(),
+            ):
+                return model(list(x) if self.takes_list else x, *positional, **keywords)
 
         return forward
 
@@ -86,7 +94,16 @@ def trying_input(x: Tensor) -> contextlib.AbstractContextManager[None]:
 def find_calling(model: nn.Module, example: Tensor, further: Further) -> Calling:
     """Undo as little as lets a gradient reach the input. For most models one pass shows: nothing."""
     _require_all_arguments(model, further)
-    plain, seen = Calling(example=further), _Undoing(Habit.HOOKS | Habit.CHECKPOINTS)
+    try:
+        return _find_habits(model, example, Calling(example=further))
+    except UsageError:
+        with contextlib.suppress(UsageError):  # detectors often take a list
+            return _find_habits(model, example, Calling(example=further, takes_list=True))
+        raise
+
+
+def _find_habits(model: nn.Module, example: Tensor, plain: Calling) -> Calling:
+    seen = _Undoing(Habit.HOOKS | Habit.CHECKPOINTS)
 
     def reaches_input(calling: Calling) -> bool:
         x = example.clone().requires_grad_().clone()

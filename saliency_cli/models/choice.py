@@ -18,6 +18,7 @@ class Selection(NamedTuple):
     layers: tuple[Layer, ...]
     are_branches: bool = False  # parallel ones, whose maps add up. Other layers' maps are averaged.
     share: float | None = None  # of the output that flows through them, if that was measured
+    are_levels: bool = False  # of a pyramid, of which each answer reads few
 
 
 def usable_layers(survey: Survey) -> list[Layer]:
@@ -28,10 +29,10 @@ def usable_layers(survey: Survey) -> list[Layer]:
 
 def automatic_layer(survey: Survey) -> Layer | None:
     """The last usable layer: a ResNet's last stage, or the first norm in a ViT's last block."""
-    return next(iter(_candidates(survey)), None)
+    return next(iter(candidate_layers(survey)), None)
 
 
-def _candidates(survey: Survey) -> list[Layer]:
+def candidate_layers(survey: Survey) -> list[Layer]:
     """The best first. A model with no gradients still has layers for the methods that need none."""
     layers = usable_layers(survey) or [layer for layer in survey.layers.values() if layer.layout]
     several_classes = survey.outputs.shape[1] > 1
@@ -42,7 +43,7 @@ def _candidates(survey: Survey) -> list[Layer]:
 
 def choose_automatically(survey: Survey, model: nn.Module) -> Selection:
     """The automatic layer with its parallel branches. What is doubtful about the choice is said."""
-    candidates = _candidates(survey)
+    candidates = candidate_layers(survey)
     selection = Selection(tuple(candidates[:1]))
     if candidates and survey.flow and candidates[0].has_gradient:
         selection = _covering(candidates, survey.flow)

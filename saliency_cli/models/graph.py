@@ -1,8 +1,11 @@
 """Reading autograd's graph, which shows what is computed from what in any model, however it is written."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 
 from torch.autograd.graph import Node
+
+_VIEW = re.compile(r"View|Reshape|Squeeze|Clone|Alias")
 
 
 def inputs_of(node: Node) -> list[Node]:
@@ -21,3 +24,9 @@ def upstream(
             if earlier not in seen:
                 seen.add(earlier)
                 waiting.append(earlier)
+
+
+def before_views(node: Node | None) -> Node | None:
+    while node is not None and _VIEW.search(node.name()):
+        [node] = inputs_of(node)
+    return node

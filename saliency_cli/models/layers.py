@@ -19,6 +19,13 @@ def choose_layers(survey: Survey, model: nn.Module, names: Sequence[str]) -> Sel
         return choose_automatically(survey, model)
     chosen = (automatic_layer(survey) if name == "auto" else _named(survey, model, name) for name in names)
     layers = tuple(dict.fromkeys(filter(None, chosen)))
+    if (
+        len(layers) == 1 and not layers[0].shape
+    ):  # a module that returns a whole pyramid stands for its levels
+        levels = tuple(
+            survey.layers[name] for name in survey.pyramid if name.startswith(f"{layers[0].name}.")
+        )
+        layers = levels or layers
     return Selection(layers)
 
 

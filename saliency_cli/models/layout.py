@@ -1,7 +1,8 @@
 """Where the image's positions and the channels lie in a layer's output."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ class Layout:
     suffix: int = 0
     order: tuple[int, ...] = ()  # for each axis of the input, the layer's; empty if they are the same
     mirrored: tuple[int, ...] = ()  # the input's axes that run backwards in the layer
+    other_grid: Grid = ()  # that the tokens may have instead, at a size of input that was not surveyed
 
     @property
     def channel_axis(self) -> int:
@@ -38,11 +40,19 @@ class Layout:
     def to_grid(self, tensor: Tensor) -> Tensor:
         """As (N, C, *grid), the way round that the input is."""
         if self.kind == "tokens":
-            own = [self.grid[self.order.index(axis)] for axis in range(len(self.order))] or self.grid
+            fits = math.prod(self.grid) == tensor.shape[1] - self.prefix - self.suffix
+            grid = self.grid if fits else self.other_grid or self.grid
+            own = [grid[self.order.index(axis)] for axis in range(len(self.order))] or grid
             tensor = tensor[:, self.prefix : tensor.shape[1] - self.suffix].unflatten(1, own)
         tensor = tensor if self.kind == "channels_first" else tensor.movedim(-1, 1)
         tensor = tensor.permute(0, 1, *(2 + axis for axis in self.order)) if self.order else tensor
         return tensor.flip([2 + axis for axis in self.mirrored]) if self.mirrored else tensor
+
+    def at(self, size: Sequence[int], surveyed: Sequence[int]) -> "Layout":
+        """For another size of input. A stride that does not divide a side rounds up, or else down."""
+        strides = (max(round(side / cells), 1) for side, cells in zip(surveyed, self.grid, strict=True))
+        cells = [side / stride for side, stride in zip(size, strides, strict=True)]
+        return replace(self, grid=tuple(map(math.ceil, cells)), other_grid=tuple(map(math.floor, cells)))
 
     def describe(self) -> str:
         extra = f" ({self.prefix + self.suffix} more left out)" if self.prefix + self.suffix else ""

@@ -6,22 +6,22 @@ import importlib.metadata
 import importlib.util
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import nn
 
-from saliency_cli.errors import SaliencyError, UsageError, first_few, reported_as, warn
+from saliency_cli.errors import SaliencyError, UsageError, reported_as, warn
 from saliency_cli.imaging.geometry import Preprocessing
 from saliency_cli.imaging.transform import Behaviour, Transform, read_transform
 from saliency_cli.inputs.classes import classes_for_model
-from saliency_cli.models import fitting, hub, preprocessing
+from saliency_cli.models import feeding, fitting, hub, preprocessing
 from saliency_cli.models.checkpoints import Checkpoint, read_checkpoint
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.names import ClassNames
-from saliency_cli.models.recorded import Training
 from saliency_cli.models.sources import (
     BuildOptions,
     SourceModel,
@@ -56,10 +56,14 @@ class LoadedModel:
     notes: list[str]  # what was inferred or assumed
     libraries: dict[str, str]
     import_paths: list[str]  # what another process needs on sys.path to unpickle the module
+    task: str = "auto"  # if its source says
+    prompts: list[str] | None = None
+    crop_is_a_guess: bool = False
+    reference: np.ndarray | None = None  # the model's input for --reference
 
 
 def model_names(pattern: str | None = None) -> list[str]:
-    """torchvision's classifiers; with a pattern (a part of the name, or a glob), timm's too."""
+    """torchvision's models; with a pattern (a part of the name, or a glob), timm's too."""
     names = from_torchvision.names()
     if not pattern:
         return names
@@ -108,14 +112,17 @@ def is_module(model: object) -> bool:
 
 def load_live(model: nn.Module, settings: Settings, transform: Transform | None) -> LoadedModel:
     """A copy of the caller's own module, as it is now."""
+    if hasattr(model, "get_text_features"):
+        raise UsageError("A CLIP-like model needs its tokenizer. Give its name or folder, as 'hf:ORG/NAME'.")
     behaviour = _examine(settings, transform)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         module = private_copy(model)
         built = SourceModel(module, preprocessing.of_module(module), preprocessing_is_a_guess=True)
-        how = _preprocessing(built, settings, behaviour)
+        how = feeding.preprocessing_for(built, settings, behaviour)
     names = ClassNames.of_live(classes_for_model(settings.classes, ()), module)
     weights = Weights(source="live", fallback=False, digest="", file_sha256=None)
-    return LoadedModel(module, how, names, settings.head, weights, built.notes, {}, [os.getcwd()])
+    loaded = LoadedModel(module, how, names, settings.head, weights, built.notes, {}, [os.getcwd()])
+    return replace(loaded, crop_is_a_guess=_crop_is_a_guess(built, settings, behaviour))
 
 
 def _examine(settings: Settings, transform: Transform | None) -> Behaviour | None:
@@ -138,7 +145,7 @@ def _load(settings: Settings, weights: str, transform: Behaviour | None, is_fall
     published = None if checkpoint or weights == "random" else weights
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(settings.seed)
-        options = BuildOptions(settings, published, checkpoint)
+        options = BuildOptions(settings, published, checkpoint, given_names)
         if checkpoint and checkpoint.model is not None and source != "file":
             source, built, how = _build_for_whole_model(source, name, options, transform)
         else:
@@ -163,7 +170,14 @@ def _load(settings: Settings, weights: str, transform: Behaviour | None, is_fall
             each: importlib.metadata.version(each) for each in ("torch", "torchvision", *built.libraries)
         },
         import_paths=built.import_paths,
+        task=built.task,
+        prompts=built.prompts,
+        crop_is_a_guess=_crop_is_a_guess(built, settings, transform),
     )
+
+
+def _crop_is_a_guess(built: SourceModel, settings: Settings, transform: Behaviour | None) -> bool:
+    return built.preprocessing_is_a_guess and not (transform or settings.resize) and settings.fit == "crop"
 
 
 def _build(
@@ -173,14 +187,21 @@ def _build(
     remedy = "Check --model-arg; -v shows where." if settings.model_arg else "-v shows where."
     with reported_as(f"Cannot load {settings.model}", remedy):
         built = _SOURCES[source](name, options)
+    is_classifier = options.published and built.task == "auto" and len(built.class_names) > 1
+    if is_classifier and (settings.reference or settings.task in ("regress", "embed")):
+        headless = " `--model-arg num_classes=0` removes its head." * (source == "timm")
+        raise UsageError(
+            f"{settings.model} is a classifier, so it gives neither a quantity nor an embedding. "
+            f"Choose another --model, or give it your own --weights.{headless}"
+        )
     if checkpoint and source != "file":
         built.notes += fitting.load_into(
             built.module, checkpoint, _remedy(source, checkpoint), source == "py"
         )
     if checkpoint:
-        _follow(checkpoint, built, settings)
+        feeding.follow(checkpoint, built, settings)
     built.module.eval()
-    how = _preprocessing(built, settings, transform)
+    how = feeding.preprocessing_for(built, settings, transform)
     built.module, notes = built.finish(built.module, how.shape)
     built.notes += notes
     return built, how
@@ -253,59 +274,6 @@ def _remedy(source: str, checkpoint: Checkpoint) -> str:
     trained = checkpoint.training.timm_model
     check = f"It was trained as `--model timm:{trained}`." if trained else "Check --model."
     return f"{check} If the architecture was changed, give --model-arg, or `--model py:FILE.py:FACTORY`."
-
-
-def _follow(checkpoint: Checkpoint, built: SourceModel, settings: Settings) -> None:
-    """Takes up what the checkpoint says of its preprocessing."""
-    training = checkpoint.training
-    if checkpoint.preprocessing:
-        built.preprocessing = checkpoint.preprocessing
-    elif fitting.has_cifar_stem(built.module):
-        built.preprocessing = preprocessing.CIFAR
-    built.preprocessing_is_a_guess = not (
-        checkpoint.preprocessing or training.is_complete_for(settings.model)
-    )
-    if training != Training():
-        built.preprocessing = training.applied_to(built.preprocessing)
-        built.notes.append("The preprocessing follows what the checkpoint records of its training.")
-    if training.steps and not settings.transform:
-        warn(f"The model was tested with {first_few(training.steps)}, which only --transform can repeat.")
-    unset = [f"{key}={value}" for key, value in training.arguments.items() if key not in settings.model_arg]
-    if unset and settings.model.startswith("timm:"):
-        warn(f"The model was trained with {first_few(unset)}. Give each as --model-arg to build it alike.")
-
-
-def _preprocessing(built: SourceModel, settings: Settings, transform: Behaviour | None) -> Preprocessing:
-    if transform:
-        if not transform.mean and not (settings.mean and settings.std):
-            built.notes.append("The transform gives 8-bit pixels; assumed the model's mean and std for them.")
-        return preprocessing.with_transform(built.preprocessing, settings, transform)
-    how = preprocessing.with_channels(built.preprocessing, _channels(built, settings))
-    how = preprocessing.with_settings(how, settings)
-    for flag, value, fit in (("resize", settings.resize, "crop"), ("pad-colour", settings.pad_colour, "pad")):
-        if value and settings.fit != fit:
-            built.notes.append(f"--{flag} has no effect with --fit {settings.fit}.")
-    if built.preprocessing_is_a_guess and not (settings.input_size and settings.mean and settings.std):
-        built.notes.append(
-            "The preprocessing is assumed. If training differed, give its own function as --transform, "
-            "or set --input-size, --resize, --mean, --std."
-        )
-    return how
-
-
-def _channels(built: SourceModel, settings: Settings) -> int:
-    """The first convolution's may not be the input's, so where there is a choice the model is tried."""
-    usual, stem = len(built.preprocessing.mean), fitting.stem_channels(built.module)
-    if stem == 1:
-        return 1
-    given = [count for count in map(len, (settings.mean, settings.std)) if count not in (0, 1, 3)]
-    choices = list(dict.fromkeys(filter(None, [*given, usual, stem, 1 if settings.grey else None])))
-    size = settings.input_size or built.preprocessing.input_size
-    for channels in choices if len(choices) > 1 else ():
-        with suppress(Exception):
-            built.module(torch.zeros(1, channels, size[0], size[-1]))
-            return channels
-    return stem if stem and stem in given else usual
 
 
 def _digest(model: nn.Module) -> str:

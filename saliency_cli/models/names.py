@@ -43,13 +43,26 @@ class ClassNames:
             (Names(configured), Names(imagenet, "Assumed ImageNet's class names; --classes sets others."))
         )
 
-    def fitting(self, outputs: int) -> Names:
-        """The first with a name for each class, or no names."""
+    @property
+    def likeliest(self) -> list[str]:
+        return next((names for names, _ in self.choices if names), [])
+
+    def fitting(self, outputs: int, classes: int | None = None, may_lack_background: bool = False) -> Names:
+        """The first with a name for each class, or no names. One logit is for two, unless `classes` says."""
+        classes = max(2, outputs) if classes is None else classes
+        if not outputs:  # the model does not show how many it has
+            return self.choices[0]
         for names, note in self.choices:
-            if len(names) in (outputs, max(2, outputs)):
-                return Names([f"not {names[0]}", *names] if len(names) == 1 else names, note)
+            if len(names) == classes:
+                return Names(names, note)
+            if may_lack_background and self.are_given and len(names) == classes - 1:
+                return Names(
+                    ["background", *names], "Assumed that class 0, before --classes, is the background."
+                )
+            if len(names) == outputs:
+                return Names([f"not {names[0]}", *names], note)
         if self.are_given:
-            has = "one logit, for 2 classes" if outputs == 1 else f"{outputs:,} outputs"
+            has = "one logit, for 2 classes" if outputs < classes else counted(outputs, "output")
             raise UsageError(
                 f"--classes gives {counted(len(self.choices[0].names), 'name')}, but the model has {has}. "
                 "Give one name per class, in training order, and check --weights."

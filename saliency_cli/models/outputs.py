@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from saliency_cli.errors import UsageError, first_few, nearest, warn
 from saliency_cli.models.calling import Forward, trying_input
-from saliency_cli.models.graph import inputs_of, upstream
+from saliency_cli.models.graph import before_views, upstream
 
 _LOGIT_KEYS = ("logits", "logit", "out", "output", "pred", "preds", "predictions", "scores", "probs")
 _FINAL_OPS = {
@@ -29,7 +29,6 @@ _FINAL_OPS = {
 _WEIGHTED = re.compile(r"^(Addmm|Mm|Bmm|Baddbmm|Mv|Addmv|Linear|\w*Convolution|Cdist|EuclideanDist)Backward")
 _NORM = re.compile(r"(Layer|Group|Rms|Vector)Norm|^NormBackward|^Rsqrt")
 _POOL = re.compile(r"Pool|^(Mean|Amax|Max|Sum)Backward")
-_VIEW = re.compile(r"View|Reshape|Squeeze|Clone|Alias")
 
 
 @dataclass(frozen=True)
@@ -41,34 +40,42 @@ class Readout:
     probabilities: Literal["softmax", "sigmoid"] | None = None
     is_embedding: bool = False
     others: tuple[str, ...] = ()  # the paths that could have been taken instead
+    is_dense: bool = False  # there are scores for each cell of a grid
+
+    @property
+    def choice(self) -> str | None:
+        return self.path if self.others else None
 
     def logits(self, forward: Forward, x: Tensor) -> Tensor:
-        """(N, width). Probabilities have vanishing gradients, so the logits beneath them are taken."""
+        """(N, width), and a grid if dense. Beneath any probabilities, whose gradients vanish."""
         if self.final_op is None:
             scores = self._scores(forward(x), len(x))
             if self.probabilities is None:
                 return scores
             scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
             return scores.logit(1e-7) if self.probabilities == "sigmoid" else scores.clamp_min(1e-30).log()
-        with _FinalOps(len(x) * self.width) as seen:
+        with _FinalOps(self.is_dense, None if self.is_dense else len(x) * self.width) as seen:
             scores = self._scores(forward(x), len(x))
         # Comparing values would make a GPU wait, so it is done only when there is a choice.
         _, logits, _ = seen.calls[0] if len(seen.calls) == 1 else seen.giving(scores)[-1]
         return logits.reshape(scores.shape)
 
     def _scores(self, output: Any, rows: int) -> Tensor:
-        return next(tensor for path, tensor in _named(output) if path == self.path).reshape(rows, self.width)
+        scores = next(tensor for path, tensor in named_tensors(output) if path == self.path)
+        return scores.reshape(rows, self.width, *scores.shape[-2:] * self.is_dense)
 
 
-def find_readout(forward: Forward, x: Tensor, wanted: str | None = None) -> Readout:
+def find_readout(forward: Forward, x: Tensor, wanted: str | None = None, is_dense: bool = False) -> Readout:
     """`wanted` is --model-output. Whatever is guessed is said in a warning."""
-    with trying_input(x), _FinalOps() as seen:
+    with trying_input(x), _FinalOps(is_dense) as seen:
         output = forward(x.clone().requires_grad_().clone())
-    candidates = _candidates(output, len(x))
+    if not (candidates := scores_in(output, len(x), is_dense)):
+        raise _no_scores(output, len(x))
     path = _asked_for(wanted, output, candidates) if wanted else _likeliest(candidates)
-    scores, others = candidates[path].reshape(len(x), -1), tuple(name for name in candidates if name != path)
+    scores = candidates[path].reshape(len(x), -1, *candidates[path].shape[-2:] * is_dense)
+    others = tuple(name for name in candidates if name != path)
     if beneath := seen.giving(scores):
-        return Readout(scores.shape[1], beneath[-1][0], path, others=others)
+        return Readout(scores.shape[1], beneath[-1][0], path, others=others, is_dense=is_dense)
     last_steps = _last_steps(candidates[path])
     kind: Literal["softmax", "sigmoid"] | None = None
     if bool(((scores >= 0) & (scores <= 1)).all()):
@@ -77,10 +84,10 @@ def find_readout(forward: Forward, x: Tensor, wanted: str | None = None) -> Read
         elif last_steps == {"sigmoid"}:
             kind = "sigmoid"
     is_embedding = "norm" in last_steps and scores.shape[1] > 1 and kind is None
-    return Readout(scores.shape[1], None, path, kind, is_embedding, others)
+    return Readout(scores.shape[1], None, path, kind, is_embedding, others, is_dense)
 
 
-def _named(output: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+def named_tensors(output: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     if isinstance(output, Tensor):
         yield path, output
         return
@@ -95,26 +102,32 @@ def _named(output: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
         )
         items = items.items()
     for key, item in items:
-        yield from _named(item, f"{path}.{key}" if path else str(key))
+        yield from named_tensors(item, f"{path}.{key}" if path else str(key))
 
 
-def _candidates(output: Any, rows: int) -> dict[str, Tensor]:
-    """The tensors that can be a row of class scores for each image."""
-    tensors = dict(_named(output))
-    found = {
+def _is_a_row(tensor: Tensor) -> bool:
+    return sum(side > 1 for side in tensor.shape[1:]) <= 1
+
+
+def scores_in(output: Any, rows: int, is_dense: bool) -> dict[str, Tensor]:
+    """By path, the tensors that can be a row of scores for each image, or else for each cell of its grid."""
+
+    def fits(tensor: Tensor) -> bool:
+        return tensor.ndim in (3, 4) and min(tensor.shape[-2:]) > 1 if is_dense else _is_a_row(tensor)
+
+    return {
         path: tensor
-        for path, tensor in tensors.items()
-        if tensor.is_floating_point()
-        and tensor.shape[:1] == (rows,)
-        and sum(side > 1 for side in tensor.shape[1:]) <= 1
+        for path, tensor in named_tensors(output)
+        if tensor.is_floating_point() and tensor.shape[:1] == (rows,) and fits(tensor)
     }
-    if not found:
-        got = first_few(str(tuple(tensor.shape)) for tensor in tensors.values()) or type(output).__name__
-        raise UsageError(
-            f"For {rows} images the model returned {got}, not a row of class scores for each. "
-            "Wrap it in a module that returns (images, classes)."
-        )
-    return found
+
+
+def _no_scores(output: Any, rows: int) -> UsageError:
+    got = first_few(str(tuple(tensor.shape)) for _, tensor in named_tensors(output)) or type(output).__name__
+    return UsageError(
+        f"For {rows} images the model returned {got}, not a row of class scores for each. "
+        "Wrap it in a module that returns (images, classes). For scores on a grid, give `--task segment`."
+    )
 
 
 def _listed(candidates: Mapping[str, Tensor]) -> str:
@@ -122,7 +135,7 @@ def _listed(candidates: Mapping[str, Tensor]) -> str:
 
 
 def _asked_for(wanted: str, output: Any, candidates: Mapping[str, Tensor]) -> str:
-    paths = [path for path, _ in _named(output)]
+    paths = [path for path, _ in named_tensors(output)]
     if wanted not in paths and re.fullmatch(r"-?\d+", wanted) and -len(paths) <= int(wanted) < len(paths):
         wanted = paths[int(wanted)]
     if wanted not in candidates:
@@ -139,7 +152,7 @@ def _likeliest(candidates: Mapping[str, Tensor]) -> str:
     for key in _LOGIT_KEYS:
         if named := [path for path in candidates if path.rpartition(".")[2] == key and path.count(".") < 1]:
             return named[0]
-    ends = {path: _before_views(tensor.grad_fn) for path, tensor in candidates.items()}
+    ends = {path: before_views(tensor.grad_fn) for path, tensor in candidates.items()}
     left, mere_variants = dict(candidates), set()
     for path, end in ends.items():
         sources = {other: node for other, node in ends.items() if node is not None and node is not end}
@@ -160,12 +173,6 @@ def _likeliest(candidates: Mapping[str, Tensor]) -> str:
             f"{why if heads or len(left) == 1 else 'the first'}. --model-output chooses."
         )
     return choice
-
-
-def _before_views(node: Node | None) -> Node | None:
-    while node is not None and _VIEW.search(node.name()):
-        [node] = inputs_of(node)
-    return node
 
 
 def _last_steps(tensor: Tensor) -> set[str]:
@@ -189,9 +196,9 @@ def _last_steps(tensor: Tensor) -> set[str]:
 class _FinalOps(TorchFunctionMode):
     """Notes each softmax and sigmoid that could be a head's, whether module, function or method."""
 
-    def __init__(self, numel: int | None = None) -> None:
+    def __init__(self, is_dense: bool, numel: int | None = None) -> None:
         super().__init__()
-        self.numel = numel
+        self.is_dense, self.numel = is_dense, numel
         self.calls: list[tuple[str, Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -199,7 +206,7 @@ class _FinalOps(TorchFunctionMode):
         if op is None:
             return func(*args, **kwargs)
         given = args[0] if args else kwargs["input"]
-        if self.numel not in (None, given.numel()) or sum(side > 1 for side in given.shape[1:]) > 1:
+        if self.numel not in (None, given.numel()) or _is_a_row(given) == self.is_dense:
             return func(*args, **kwargs)
         before = given.clone()  # the call may work in place
         result = func(*args, **kwargs)

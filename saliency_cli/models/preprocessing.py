@@ -13,6 +13,15 @@ from saliency_cli.settings import Settings
 
 IMAGENET = Preprocessing((224, 224), (256,), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 CIFAR = Preprocessing((32, 32), (32,), (0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616))
+_DRY_RUN = (256, 320)  # not square, so that no other count of tokens passes for a grid
+
+
+def whole_photo(how: Preprocessing, shorter: int | None, longest: int) -> Preprocessing:
+    return replace(how, input_size=_DRY_RUN, resize=(shorter,) if shorter else (), longest=longest)
+
+
+# They resize and normalise for themselves. A larger photo would be decoded at a smaller scale anyway.
+TORCHVISION_DETECTOR = whole_photo(Preprocessing(_DRY_RUN, (), (0.0,) * 3, (1.0,) * 3), None, 2000)
 
 
 def from_timm_config(config: Mapping[str, Any]) -> Preprocessing:
@@ -53,10 +62,19 @@ def resized(how: Preprocessing, size: tuple[int, ...]) -> Preprocessing:
 
 
 def with_settings(how: Preprocessing, settings: Settings) -> Preprocessing:
-    if settings.input_size:
+    if how.longest and (settings.input_size or settings.fit != "crop"):  # one size for all, then
+        size = settings.input_size or how.resize or (800,)
+        how = replace(how, input_size=(size[0], size[-1]), resize=(size[0], size[-1]), longest=0)
+    elif settings.input_size:
         how = resized(how, settings.input_size)
     resize = settings.resize if settings.resize and settings.fit == "crop" else how.resize
-    if resize != how.resize and (resize[0] < how.input_size[0] or resize[-1] < how.input_size[1]):
+    if how.longest and len(resize) > 1:
+        raise UsageError("This model takes photos in their own proportions. Give one size as --input-size.")
+    if (
+        not how.longest
+        and resize != how.resize
+        and (resize[0] < how.input_size[0] or resize[-1] < how.input_size[1])
+    ):
         raise UsageError(
             f"--resize is smaller than the model's input, {'x'.join(map(str, how.input_size))}. "
             "Raise it, or lower --input-size."

@@ -2,27 +2,26 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from saliency_cli.errors import SaliencyError, UsageError
-from saliency_cli.models.calling import trying_input
-from saliency_cli.models.copies import device_of
+from saliency_cli.models.calling import tensors_in, trying_input
 from saliency_cli.models.coverage import Flow
+from saliency_cli.models.examples import ROWS
+from saliency_cli.models.graph import upstream
 from saliency_cli.models.layout import Layout
 from saliency_cli.models.placement import Placement, Placer, Rows, trial_inputs
 
 Run = Callable[[nn.Module, Tensor], Tensor]  # from a model and its inputs to a row of outputs for each
 
-_ROWS = 2
 _FINGERPRINT_LOGITS = 8
 _ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 _PLUMBING = re.compile(r"pool|drop|identity|permute|rearrange|flatten|depth|sequential", re.IGNORECASE)
@@ -45,6 +44,7 @@ class Layer:
     )  # this and the next are as `Placement` has them
     is_mixed: bool = False
     is_one_picture: bool = False  # all its channels are the same
+    reach: int = field(default=0, compare=False)  # how many of an image's cells got a gradient
 
     @property
     def module(self) -> str:
@@ -75,6 +75,12 @@ class Survey:
     run: Run
     flow: Flow | None = None
     is_repeatable: bool = True  # the same input twice gave the same outputs
+    pyramid: tuple[str, ...] = ()  # the last layers, with different grids, that a module took together
+
+    def assuming_gradients(self) -> "Survey":
+        """For a model that had nothing to say about the example."""
+        layers = {name: replace(layer, has_gradient=True) for name, layer in self.layers.items()}
+        return replace(self, layers=layers, input_has_gradient=True)
 
 
 def layer_tensor(output: Any) -> Tensor | None:
@@ -97,13 +103,6 @@ def with_tensor(output: Any, tensor: Tensor) -> Any:
     return tensor
 
 
-def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
-    """Noise of one image's `shape`. RandomState's stream is frozen, so fingerprints survive upgrades."""
-    double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
-    noise = np.random.RandomState(0).normal(0.25, 1, (_ROWS, *shape))
-    return torch.from_numpy(noise).to(device_of(model), torch.float64 if double else torch.float32)
-
-
 def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
     """`model` is a private copy."""
     placer, placements = Placer(tuple(example.shape[2:])), dict[tuple[str, int], Placement]()
@@ -116,7 +115,7 @@ def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
         with _visiting(model, measure), torch.no_grad():
             once, again = run(model, trial_inputs(example))[:2]
         inputs, recorder = example.clone().requires_grad_(), _Recorder(model, placements)
-        with _visiting(model, recorder.record) as started:
+        with _visiting(model, recorder.record, recorder.see_inputs) as started:
             logits = run(model, inputs.clone())
     if not logits.isfinite().all():
         raise SaliencyError("The model's outputs are not finite. Check the weights for NaN.")
@@ -131,8 +130,15 @@ def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
         )
     layers = recorder.layers()
     nodes = {layer.name: recorder.nodes[key] for key, layer in layers.items() if key in recorder.nodes}
+    by_name = {layer.name: layer for layer in layers.values()}
+    pyramid = _nearest_layers(
+        recorder.pyramid, {node: name for name, node in nodes.items() if by_name[name].layout}
+    )
+    # An answer may come from any level, though the example's did not.
+    by_name |= {name: replace(by_name[name], has_gradient=True) for name in pyramid}
     return Survey(
-        layers={layer.name: layer for layer in layers.values()},
+        layers=by_name,
+        pyramid=pyramid,
         input_has_gradient=gradient is not None,
         fingerprint=logits.detach()[:, :_FINGERPRINT_LOGITS].flatten()[:_FINGERPRINT_LOGITS].tolist(),
         call_order=call_order,
@@ -145,16 +151,27 @@ def survey(model: nn.Module, example: Tensor, run: Run) -> Survey:
     )
 
 
+def _nearest_layers(starts: Sequence[Node | None], names: Mapping[Node, str]) -> tuple[str, ...]:
+    found = set(upstream(starts, names.__contains__))
+    return tuple(name for node, name in names.items() if node in found)
+
+
 def has_zero_weight(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and not module.weight.any()
 
 
 @contextmanager
 def _visiting(
-    model: nn.Module, visit: Callable[[str, int, nn.Module, Tensor | None], Tensor | None]
+    model: nn.Module,
+    visit: Callable[[str, int, nn.Module, Tensor | None], Tensor | None],
+    see_inputs: Callable[[tuple[Any, ...]], None] = lambda args: None,
 ) -> Iterator[dict[str, None]]:
     """`visit` sees each call's tensor, and may replace it. Yields the modules as they start."""
     started, calls = dict[str, None](), Counter[str]()
+
+    def start(name: str, module: nn.Module, args: Any) -> None:
+        started.setdefault(name)
+        see_inputs(args)
 
     def finish(name: str, module: nn.Module, args: Any, output: Any) -> Any:
         calls[name] += 1
@@ -164,9 +181,7 @@ def _visiting(
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
-                hooks.enter_context(
-                    module.register_forward_pre_hook(lambda *_, name=name: started.setdefault(name))
-                )
+                hooks.enter_context(module.register_forward_pre_hook(partial(start, name)))
                 if name:
                     hooks.enter_context(module.register_forward_hook(partial(finish, name)))
         yield started
@@ -178,6 +193,7 @@ class _Recorder:
     def __init__(self, model: nn.Module, placements: dict[tuple[str, int], Placement]) -> None:
         self.readout_tokens: tuple[int, ...] = ()
         self.nodes: dict[tuple[str, int], Node] = {}
+        self.pyramid: list[Node | None] = []
         self._placements = placements
         self._calls: dict[tuple[str, int], Layer] = {}
         self._attentions = tuple(
@@ -185,6 +201,12 @@ class _Recorder:
         )
         self._roots: list[Tensor] = []
         self._hooks = ExitStack()
+
+    def see_inputs(self, args: tuple[Any, ...]) -> None:
+        for argument in args:
+            levels = [it for it in tensors_in(argument) if it.ndim == 4 and len(it) == ROWS and it.grad_fn]
+            if len({level.shape[2:] for level in levels}) == len(levels) > 1:
+                self.pyramid = [level.grad_fn for level in levels]
 
     def record(self, name: str, call: int, module: nn.Module, tensor: Tensor | None) -> Tensor | None:
         rows, layout, locality, is_mixed = self._placements.get((name, call), Placement(None))
@@ -194,11 +216,11 @@ class _Recorder:
             tensor is None
             or rows is None
             or not count
-            or (count % _ROWS if rows == "folded" else count != _ROWS)
+            or (count % ROWS if rows == "folded" else count != ROWS)
         ):
             self._calls[name, call] = Layer(name, 0, (), None, False, rows=None)
             return None
-        shape = (*[count // _ROWS] * (rows == "folded"), *tensor.shape[:axis], *tensor.shape[axis + 1 :])
+        shape = (*[count // ROWS] * (rows == "folded"), *tensor.shape[:axis], *tensor.shape[axis + 1 :])
         plumbing = not module._modules and _PLUMBING.search(type(module).__name__) is not None
         incidental = plumbing or isinstance(module, nn.Linear) or name.startswith(self._attentions)
         layer = Layer(
@@ -246,4 +268,5 @@ class _Recorder:
         if layout and layout.kind == "tokens" and not self.readout_tokens:  # the last layer comes first
             self.readout_tokens = tuple(gradient.any(2).any(0).nonzero().flatten().tolist())
         at_positions = layout.to_grid(gradient) if layout else gradient
-        self._calls[key] = replace(layer, has_gradient=bool(at_positions.any()))
+        reach = int(at_positions.any(1).flatten(1).sum(1).max()) if layout else 0
+        self._calls[key] = replace(layer, has_gradient=bool(reach or at_positions.any()), reach=reach)

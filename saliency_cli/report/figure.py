@@ -18,6 +18,7 @@ from PIL import Image
 from saliency_cli.errors import UsageError, first_few, reported_as, warn
 from saliency_cli.imaging.lettering import Lettering
 from saliency_cli.report.heatmap import Heatmap
+from saliency_cli.store.record import NOTHING, amount
 
 FORMATS = ("pdf", "svg", "png")
 _PAGE, _WIDEST_CELL, _NARROWEST_CELL = 7.0, 1.75, 0.8  # inches
@@ -25,6 +26,7 @@ _GAP = 0.04  # of a column
 _MOST_PIXELS = 200_000_000
 _REAL_TEXT = {"pdf.fonttype": 42, "svg.fonttype": "none", "svg.hashsalt": "saliency", "savefig.bbox": None}
 _DOUBTS = {"blank": "blank", "class_insensitive": "same for other classes", "unconverged": "unconverged"}
+_DOUBTS |= {"unsure": "unsure", NOTHING: "nothing to explain"}
 _DOUBTS |= {"coarse": "coarse", "drawn_on_input": "on the model's input"}
 
 
@@ -130,12 +132,13 @@ def _photo(row: Sequence[Heatmap], crop: bool) -> Cell:
     first = min(row, key=lambda each: "no_photo" in each.flags)
     captions = [Caption(first.image, keep_end=True)]
     if truth := next((each.truth for each in row if each.truth), None):
-        captions.append(Caption(f"true: {truth.label}"))
+        captions.append(Caption(f"true: {truth.label}", amount(None, truth.value)))
     return Cell(first.photo.crop(first.canvas.seen) if crop else first.photo, captions)
 
 
 def _map(each: Heatmap, crop: bool) -> Cell:
-    captions = [Caption(each.label, "" if each.probability is None else f" {each.probability:.0%}")]
+    ending = amount(None, each.value) if each.probability is None else f" {each.probability:.0%}"
+    captions = [Caption(each.label, ending)]
     if "no_contrast" in each.flags:
         captions.append(Caption("right, so no contrast"))
     else:

@@ -9,11 +9,12 @@ from PIL import Image
 
 from saliency_cli.catalog import title_of
 from saliency_cli.imaging.geometry import Box
+from saliency_cli.imaging.outline import Outline
 from saliency_cli.imaging.png import encode_png
 from saliency_cli.imaging.render import Canvas
 from saliency_cli.report.averages import kind_of
 from saliency_cli.store.card import ModelCard
-from saliency_cli.store.record import NamedClass, Result
+from saliency_cli.store.record import NamedClass, Result, amount
 
 _OF_A_RECORD = (
     "image",
@@ -22,6 +23,9 @@ _OF_A_RECORD = (
     "label",
     "class_index",
     "probability",
+    "value",
+    "object_box",
+    "outline",
     "prediction",
     "truth",
     "flags",
@@ -37,6 +41,9 @@ class Heatmap:
     label: str
     class_index: int | None  # this and the next are None if the target is a function
     probability: float | None
+    value: float | None  # a regressor's output, or a likeness
+    object_box: list[float] | None  # a detection's, in the upright photo's pixels
+    outline: Outline | None
     prediction: NamedClass | None
     truth: NamedClass | None
     flags: list[str]
@@ -60,14 +67,13 @@ class Heatmap:
         alpha: float,
         **more: Any,
     ) -> Self:
-        box, (height, width, _) = Box(*record.box), picture.shape
-        on_picture = box.scaled(width / record.image_size[0], height / record.image_size[1])
+        box = Box(*record.box)
         own = {name: getattr(record, name) for name in _OF_A_RECORD} | more
         return cls(
             **own,
             box=box,
             raw=raw,
-            canvas=Canvas(picture, on_picture, colormap, alpha),
+            canvas=Canvas.of(picture, record.image_size, box, colormap, alpha),
             title=title_of(record.method, len(card.layers), card.has_branches),
             against=None if record.against is None else card.classes[record.against],
         )
@@ -78,8 +84,9 @@ class Heatmap:
 
     @cached_property
     def overlay(self) -> Image.Image:
-        drawn = self.canvas.overlay(self.raw, kind_of(self.method)) if self.drawn is None else self.drawn
-        return Image.fromarray(drawn)
+        if self.drawn is not None:
+            return Image.fromarray(self.drawn)
+        return Image.fromarray(self.canvas.overlay(self.raw, kind_of(self.method), self.outline))
 
     @cached_property
     def heatmap(self) -> Image.Image:
@@ -92,6 +99,6 @@ class Heatmap:
         return encode_png(np.asarray(self))
 
     def __repr__(self) -> str:
-        chance = "" if self.probability is None else f" ({self.probability:.1%})"
+        chance = f" ({text})" if (text := amount(self.probability, self.value).strip()) else ""
         flags = f", {' '.join(self.flags)}" if self.flags else ""
         return f"<{self.method} of {self.label!r}{chance} in {self.image!r}{flags}>"

@@ -64,6 +64,11 @@ class Settings(BaseModel):
         "SOURCE", "auto, a torchvision weights name, a checkpoint file, hf:ORG/NAME or random.")] = "auto"
     classes: Annotated[v.Classes, _model(
         "NAMES", "Class names: a comma list, or a text, JSON, YAML or CSV file.")] = ()
+    task: Annotated[v.TaskName, _model(
+        "NAME", "auto, classify, multilabel, regress, segment, detect or embed.")] = "auto"
+    prompt: Annotated[v.Template, _model(
+        "TEMPLATE", "What makes --classes into text for a CLIP-like model.")] = "a photo of a {}"
+    reference: Annotated[v.Location | None, _model("IMAGE", "Explain the likeness to this image.")] = None
     head: Annotated[Literal["auto", "softmax", "sigmoid"], v.ANY_CASE, _model(
         "KIND", "auto, softmax or sigmoid (one logit, or multi-label).")] = "auto"
     model_output: Annotated[v.Text | None, _model(
@@ -86,11 +91,16 @@ class Settings(BaseModel):
         "FILE.py:NAME", "The training code's own function from a PIL image to the model's input.")] = None
 
     method: Annotated[v.Methods, Field(min_length=1), About(
-        "Maps", "NAMES", "auto for the best, or see `saliency methods`.", short="-m")] = ("gradcam",)
+        "Maps", "NAMES", "See `saliency methods`. auto is the best, and the default for other tasks.",
+        short="-m")] = ("gradcam",)
     option: Annotated[v.MethodOptions, About(
         "Maps", "METHOD.KEY=VALUE", "An option of a method or metric.")] = Field(default_factory=dict)
     target: Annotated[v.Targets, Field(min_length=1), About(
-        "Maps", "TARGETS", "topK, an index, a class name, truth or contrast.", short="-t")] = ("top1",)
+        "Maps", "TARGETS", "topK, an index, a class name, all, truth, contrast, false or missed.",
+        short="-t")] = ("top1",)
+    threshold: Annotated[float | None, Field(ge=0, le=1), About(
+        "Maps", "X", "The probability above which a finding, detection or pixel counts. Default: 0.5.",
+        Scope.RESULT)] = None
     views: Annotated[int, Field(ge=1, le=16), About(
         "Maps", "N", "Average each CAM over N mirrored and rescaled views.", Scope.CAMS)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32), About(
@@ -99,7 +109,8 @@ class Settings(BaseModel):
         "Statistics", "X", "Decay, per image, of the gradient's moving average.")] = 0.9
 
     truth: Annotated[v.Text | None, About(
-        "Evaluation", "folders|CSV", "True classes: the parent folders, or a CSV with file,label.")] = None
+        "Evaluation", "folders|PATH", "The parent folders, a table with file,label, COCO JSON, or a folder of "
+        "YOLO files or masks.")] = None
     boxes: Annotated[v.Location | None, About(
         "Evaluation", "CSV", "Object boxes: a CSV with file,left,top,right,bottom.")] = None
     columns: Annotated[v.Columns, About("Evaluation", "ROLE=TITLE",
@@ -149,9 +160,15 @@ class Settings(BaseModel):
         for target in self.target:
             if (keyword := keyword_target(target)) and keyword.needs_truth and not self.truth:
                 raise UsageError(f"The target {target!r} needs labels. Add `--truth folders`, or a CSV.")
+        has_own_boxes = self.task in ("detect", "segment")
         for metric in self.metric:
-            if catalog.METRICS[metric].needs_boxes and not self.boxes:
-                raise UsageError(f"The metric {metric!r} needs object boxes. Add `--boxes FILE.csv`.")
+            if catalog.METRICS[metric].needs_boxes and not self.boxes and not has_own_boxes:
+                raise UsageError(
+                    f"The metric {metric!r} needs object boxes. Add `--boxes FILE.csv`. To score each "
+                    "detection against its own box, add `--task detect`."
+                )
+        if self.reference and self.task not in ("auto", "embed"):
+            raise UsageError("--reference is for embeddings. Leave it out, or leave out --task.")
         if any(deviation <= 0 for deviation in self.std):
             raise UsageError("--std must be above zero.")
         if self.ray and isinstance(self.gpus, tuple):
@@ -171,8 +188,8 @@ class Settings(BaseModel):
     def replace(self, **changes: Any) -> "Settings":
         """A copy with other values, checked as the original was."""
         values = self._by_key()
-        if "views" not in self.model_fields_set:  # so that `-m auto` may still choose it
-            del values["views"]
+        for name in {"method", "views"} - self.model_fields_set:  # so that the model may still decide them
+            del values[name]
         return Settings(**values | changes)
 
     def _by_key(self) -> dict[str, Any]:

@@ -103,6 +103,14 @@ def _function(value: Any) -> str | None:
     return f"{os.path.abspath(_path(file))}:{name}"
 
 
+def _template(value: Any) -> str:
+    if "{}" not in (text := _text(value)):
+        raise UsageError(
+            f"Expected text with {{}} where each class goes, such as 'a photo of a {{}}', not {text!r}."
+        )
+    return text
+
+
 def _colour(value: Any) -> tuple[int, ...]:
     parts = words(value)
     if all(part.isdecimal() and int(part) <= 255 for part in parts):
@@ -183,6 +191,10 @@ Classes = Annotated[tuple[str, ...], BeforeValidator(_classes)]
 MethodOptions = Annotated[dict[str, dict[str, Any]], BeforeValidator(options)]
 ModelArguments = Annotated[dict[str, Any], BeforeValidator(_model_arguments)]
 Function = Annotated[str | None, BeforeValidator(_function)]
+Template = Annotated[str, PlainValidator(_template)]
+TaskName = Annotated[
+    Literal["auto", "classify", "multilabel", "regress", "segment", "detect", "embed"], ANY_CASE
+]
 Colour = Annotated[tuple[int, ...], BeforeValidator(_colour)]
 Interpolation = Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"], ANY_CASE]
 Size = Annotated[tuple[int, ...] | None, BeforeValidator(_size)]

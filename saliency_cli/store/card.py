@@ -49,6 +49,10 @@ class ModelCard(Stored):
     libraries: dict[str, str]
     classes: list[str]
     task: str = Field(default="classify", repr=False)
+    prompts: list[str] | None = Field(default=None, repr=False)  # the texts that stand for the classes
+    reference: str | None = Field(
+        default=None, repr=False
+    )  # the digest of the input that an embedding is compared with
     output: str | None = None  # which of several is explained
     coverage: float | None = Field(default=None, repr=False)  # the share of it that flows through the layers
     auto: Auto | None = Field(default=None, repr=False)  # the repr identifies an interrupted `stats`

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, Self
 
 from pydantic import ValidationError
@@ -129,11 +129,6 @@ class Manifest:
         self._reader = self._reader or self._path.open("rb")
         self._reader.seek(offset)
         return self._reader.readline()
-
-    def select(self, image: str, methods: Iterable[str], targets: Collection[str]) -> list[Record]:
-        return [
-            record for method in methods for target in targets if (record := self.get(image, method, target))
-        ]
 
     def __iter__(self) -> Iterator[Record]:
         for image in self.images():

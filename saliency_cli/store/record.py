@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError, ValidationInfo, field_validator
 
 from saliency_cli.store.card import Stored
 from saliency_cli.targets import keyword_target
@@ -17,7 +17,7 @@ _NO_RESULT: dict[str, Any] = {
     **dict.fromkeys(("class_index", "label", "probability", "prediction", "truth", "against")),
     **dict.fromkeys(("value", "object_box", "outline", "answers", "judged", "truth_digest")),
     **dict.fromkeys(("image_size", "box", "boxes", "sketch", "alike")),
-    **{"metrics": {}, "curves": {}, "flags": [], "top": [], "measured": []},
+    **{"chosen_by_truth": False, "metrics": {}, "curves": {}, "flags": [], "top": [], "measured": []},
 }
 
 
@@ -109,9 +109,10 @@ class Result(_Record):
     value: float | None = None
     object_box: list[float] | None = None
     outline: list[list[float]] | None = None  # closed lines around what is explained, each x, y, x, y...
+    chosen_by_truth: bool = False  # as a false or a missed answer is
     against: int | None = None
-    prediction: NamedClass | None  # None if the model found nothing
-    answers: list[NamedClass] | None = None  # all that it found, unless it gives one class
+    answers: list[NamedClass] | None = None  # all that the model found, unless it gives one class
+    prediction: NamedClass | None  # None if it found nothing
     truth: NamedClass | None = None
     judged: list[NamedClass] | None = None  # each answer and miss, where the truth is more than one class
     truth_digest: str | None = None  # of that truth
@@ -125,6 +126,15 @@ class Result(_Record):
     curves: dict[str, list[float]] = Field(default_factory=dict)
     sketch: Sketch
     alike: dict[str, bool] | None = None  # by each other target that it was compared with
+
+    @field_validator("prediction")
+    @classmethod
+    def _unless_nothing_was_found(
+        cls, prediction: NamedClass | None, info: ValidationInfo
+    ) -> NamedClass | None:
+        if prediction is None and info.data.get("answers") is None:
+            raise ValueError("a classifier always has one")
+        return prediction
 
     def compared(self, alike: dict[str, bool]) -> Self:
         flags = [flag for flag in self.flags if flag != _ALIKE]
@@ -140,7 +150,7 @@ class Result(_Record):
         )
 
     def without_truth(self) -> Self | None:
-        if self.needs_truth:
+        if self.needs_truth or self.chosen_by_truth:
             return None
         alike = {name: same for name, same in (self.alike or {}).items() if not _needs_truth(name)}
         return self.compared(alike).replace(truth=None, judged=None, truth_digest=None)
@@ -189,3 +199,8 @@ def restored(record: Record) -> Record:
 
 def split(records: Sequence[Record]) -> tuple[list[Result], list[Failure]]:
     return [r for r in records if isinstance(r, Result)], [r for r in records if isinstance(r, Failure)]
+
+
+def best_informed(results: Sequence[Result]) -> Result | None:
+    """Of one image's results, oldest first: the latest that knows its truth, or else the latest."""
+    return max(reversed(results), key=lambda it: (it.has_truth, it.answers is not None), default=None)

@@ -1,43 +1,84 @@
 """All that the engine and the methods know of a task. It can be imported without torch."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
+import numpy as np
+
+from saliency_cli.imaging.geometry import Box
+from saliency_cli.inputs.groundtruth import Objects, Present, Values
 from saliency_cli.targets import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from saliency_cli.models.choice import Selection
+    from saliency_cli.models.survey import Survey
+
+SeenTruth = int | Present | Values | Objects | np.ndarray  # places are in the input's pixels, masks too
+SURE = 0.5  # --threshold, unless it is given
+
+
+class Hints(NamedTuple):
+    """What is known of a model before it runs."""
+
+    task: str = "auto"  # as its source says
+    names: Sequence[str] = ()
+    reference: np.ndarray | None = None  # the model's input for --reference, (C, H, W)
 
 
 class Query(NamedTuple):
     """What is asked about one image."""
 
     targets: tuple[Target, ...]
-    truth: int | None = None
+    truth: SeenTruth | None = None
     key: bytes = b""  # with the seed and the method, it fixes the image's noise
+    size: tuple[int, ...] = ()  # of its input, where that follows the photo's. The batch is then padded.
 
 
 class Answer(NamedTuple):
+    """As store.record.NamedClass has it, with places in the input's pixels."""
+
     class_index: int
-    probability: float
+    probability: float | None
+    value: float | None = None
+    box: Box | None = None
+    pixels: int | None = None
+    verdict: Literal["right", "false", "missed", "absent"] | None = None
+    true_value: float | None = None
 
 
 class Prediction(NamedTuple):
     top: list[Answer]  # the best few, best first
-    truth: Answer | None
+    truth: Answer | None = None
+    answers: list[Answer] | None = None  # all that the model found, unless it gives one class
+    judged: list[Answer] | None = None  # against a truth that is more than one class
 
 
 class Subject(NamedTuple):
     """What a target turned out to mean in one image."""
 
     target: Target
-    answer: Answer
+    answer: Answer | None
     against: Answer | None = None
+    region: np.ndarray | None = None  # the input's pixels that the answer is about
 
     @property
-    def is_empty(self) -> bool:
-        """A right prediction, contrasted with the truth, leaves nothing to explain."""
-        return self.against is not None and self.against.class_index == self.answer.class_index
+    def is_nothing(self) -> bool:
+        """The model gave no such answer, or never weighed the object that it missed."""
+        return self.answer is None or (self.answer.probability is None and self.answer.value is None)
+
+    def pixels(self, size: Sequence[int]) -> np.ndarray | None:
+        """Where it is in an input of this size, if it is anywhere in particular."""
+        if self.answer is None or (box := self.answer.box) is None:
+            return self.region
+        ys, xs = (np.arange(side) + 0.5 for side in size)
+        return np.outer((ys >= box.top) & (ys < box.bottom), (xs >= box.left) & (xs < box.right))
+
+    @property
+    def lacks_contrast(self) -> bool:
+        """A right prediction was contrasted with the truth."""
+        return bool(self.answer and self.against and self.against.class_index == self.answer.class_index)
 
 
 class Objective(Protocol):
@@ -58,32 +99,46 @@ class Objective(Protocol):
 
 
 class Task(Protocol):
-    @property
-    def head(self) -> str:
-        """How outputs become probabilities, for the model's card."""
+    name: ClassVar[str]  # in kinds.TASKS
 
     @property
-    def output(self) -> str | None:
-        """Which of the model's outputs is read, if there was a choice."""
+    def head(self) -> str:
+        """How outputs become answers, for the model's card."""
+
+    @property
+    def outputs(self) -> int:
+        """0 if the model does not show how many."""
 
     @property
     def notes(self) -> Sequence[str]:
         """What had to be assumed."""
 
-    @property
-    def objection(self) -> str | None:
-        """Why the model seems not to do this task after all."""
-
-    @property
-    def outputs(self) -> int: ...
-
-    @property
-    def classes(self) -> int: ...
-
     def run(self, forward: Callable[["Tensor"], Any], inputs: "Tensor") -> "Tensor":
         """The model's outputs, as one tensor with a row per input."""
 
     def interpret(
-        self, outputs: "Tensor", queries: Sequence[Query]
+        self, outputs: "Tensor", queries: Sequence[Query], size: Sequence[int]
     ) -> tuple[list[Prediction], Sequence[Objective]]:
-        """Each image's prediction; and the objective of everyone's first target, of their second..."""
+        """Each image's prediction; and the objective of everyone's first subject, of their second..."""
+
+    @property
+    def classes(self) -> int:
+        return self.outputs
+
+    @property
+    def output(self) -> str | None:
+        """Which of the model's outputs is read, if there was a choice."""
+        return None
+
+    @property
+    def objection(self) -> str | None:
+        """Why the model seems not to do this task after all."""
+        return None
+
+    def sample(self, outputs: "Tensor") -> "Tensor":
+        """A few numbers per image, by which dry runs know the model and follow its gradient."""
+        return outputs
+
+    def layers(self, survey: "Survey") -> "Selection | None":
+        """What `--layer auto` means, unless that is the last layer with a grid."""
+        return None

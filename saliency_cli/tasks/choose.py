@@ -1,12 +1,74 @@
-"""Which task a model does."""
+"""Which task a model does: what --task says, if its outputs can be that, or else what they look like."""
 
-from torch import Tensor
+from typing import Any
 
-from saliency_cli.models.calling import Forward
+import torch
+from torch import Tensor, nn
+
+from saliency_cli.errors import UsageError
+from saliency_cli.models.calling import Forward, trying_input
+from saliency_cli.models.detections import form_of
+from saliency_cli.models.outputs import scores_in
 from saliency_cli.settings import Settings
-from saliency_cli.tasks.base import Task
+from saliency_cli.tasks.base import Hints, Task
 from saliency_cli.tasks.classify import Classify
+from saliency_cli.tasks.detect import Detect
+from saliency_cli.tasks.embed import Embed
+from saliency_cli.tasks.kinds import TASKS
+from saliency_cli.tasks.multilabel import Multilabel
+from saliency_cli.tasks.regress import Regress
+from saliency_cli.tasks.segment import Segment
+
+_COARSEST_MASK = 4  # input pixels to a cell's side. A coarser grid is more likely a backbone's features.
 
 
-def choose_task(forward: Forward, example: Tensor, settings: Settings) -> Task:
-    return Classify.of(forward, example, settings.head, settings.model_output)
+def choose_task(
+    model: nn.Module, forward: Forward, example: Tensor, settings: Settings, hints: Hints
+) -> Task:
+    with trying_input(example), torch.no_grad():
+        output = forward(example.clone())
+    asked = settings.task if settings.task != "auto" else "embed" if settings.reference else hints.task
+    match _fitting(asked, output, example, settings.model_output):
+        case "detect":
+            return Detect.of(model, output, settings)
+        case "segment":
+            return Segment.of(forward, example, settings, hints.names)
+        case "regress":
+            return Regress.of(forward, example, settings)
+        case "embed":
+            return Embed.of_reference(forward, example, settings, hints.reference)
+        case "multilabel":
+            return Multilabel.of_findings(forward, example, settings)
+    task = Classify.of(forward, example, settings.head, settings.model_output)
+    if asked == "auto" and task.head == "sigmoid" and task.outputs > 1:
+        return Multilabel(task.readout, task.head, task.notes, settings.threshold)
+    return task
+
+
+def _fitting(asked: str, output: Any, example: Tensor, wanted: str | None) -> str:
+    """Any task whose outputs are a row of scores is one kind here."""
+    rows, grids = (scores_in(output, len(example), is_dense) for is_dense in (False, True))
+    masks = {path for path, it in grids.items() if _is_a_mask(it, example)}
+    if form_of(output, len(example)) and wanted is None:
+        seen = "detect"
+    elif wanted in masks or (masks and not rows):
+        seen = "segment"
+    else:
+        seen = "classify"
+    if asked == "auto" or asked == seen:
+        return seen
+    if seen != "detect" and (grids if asked == "segment" else rows and asked != "detect"):
+        return asked
+    if seen == "classify" and not TASKS[asked].is_dense:
+        return asked  # whose own reading says what it got instead
+    gives = {"detect": "boxes", "segment": "scores for each pixel"}.get(seen, "no boxes and no mask")
+    raise UsageError(
+        f"The model is not {TASKS[asked].noun}: it returns {gives}. Choose another --model or --task."
+    )
+
+
+def _is_a_mask(scores: Tensor, example: Tensor) -> bool:
+    if example.ndim != 4 or scores.ndim == 3:  # three axes may as well be tokens
+        return example.ndim == 4 and scores.shape[1:] == example.shape[2:]
+    sides = zip(scores.shape[2:], example.shape[2:], strict=True)
+    return all(cells <= side <= _COARSEST_MASK * cells for cells, side in sides)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,14 +12,15 @@ from saliency_cli.errors import UsageError, warn
 from saliency_cli.models.calling import Forward
 from saliency_cli.models.outputs import Readout, find_readout
 from saliency_cli.targets import Class, Contrast, Function, Rank, Target, Truth
-from saliency_cli.tasks.base import Answer, Objective, Prediction, Query, Subject
-from saliency_cli.tasks.function import FunctionObjective
+from saliency_cli.tasks.base import Answer, Objective, Prediction, Query, Subject, Task
+from saliency_cli.tasks.subjects import Column, class_indices, objectives_of
 
 _TOP_LISTED = 5
 
 
 @dataclass(frozen=True)
-class Classify:
+class Classify(Task):
+    name: ClassVar[str] = "classify"
     readout: Readout
     head: Literal["softmax", "sigmoid"]
     notes: tuple[str, ...] = field(default=(), compare=False)
@@ -44,15 +45,15 @@ class Classify:
         ending = readout.probabilities or readout.final_op
         sigmoid = head == "sigmoid" or (head == "auto" and (readout.width == 1 or ending == "sigmoid"))
         guess = (
-            "Assumed that the one output is the logit of class 1 (`--head sigmoid`), and no quantity."
+            "Assumed that the one output is the logit of class 1. For a quantity, give `--task regress`."
             if readout.width == 1
-            else "Assumed a softmax. If an image can have several classes, give `--head sigmoid`."
+            else "Assumed a softmax. If an image can have several classes, give `--task multilabel`."
         )
         return cls(readout, "sigmoid" if sigmoid else "softmax", () if ending or head != "auto" else (guess,))
 
     @property
     def output(self) -> str | None:
-        return self.readout.path if self.readout.others else None
+        return self.readout.choice
 
     @property
     def objection(self) -> str | None:
@@ -60,7 +61,8 @@ class Classify:
             return None
         return (
             f"The model's {self.outputs} outputs come from a normalisation and no head, so they seem to be "
-            "an embedding. Add the trained head; if they are class scores after all, give `--head softmax`."
+            "an embedding. Add the trained head, or explain the likeness to an image with --reference. "
+            "If they are class scores after all, give `--head softmax`."
         )
 
     @property
@@ -76,55 +78,48 @@ class Classify:
 
     def class_logits(self, outputs: Tensor) -> Tensor:
         """One logit is evidence for class 1, and its negative is evidence for class 0."""
-        return torch.cat([-outputs, outputs], dim=1) if self.outputs == 1 else outputs
+        return torch.cat([-outputs, outputs], dim=1) if self.outputs < self.classes else outputs
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         logits = self.class_logits(outputs)
         return logits.softmax(1) if self.head == "softmax" else logits.sigmoid()
 
     def interpret(
-        self, outputs: Tensor, queries: Sequence[Query]
+        self, outputs: Tensor, queries: Sequence[Query], size: Sequence[int]
     ) -> tuple[list[Prediction], list[Objective]]:
         # By logit, because probabilities tie once they round to 1.
         ranked = self.class_logits(outputs).argsort(dim=1, descending=True, stable=True).cpu().numpy()
         predictions, subjects = [], []
-        for query, order, chances in zip(
-            queries, ranked, self.probabilities(outputs).cpu().numpy(), strict=True
-        ):
-            top = [Answer(index, chances.item(index)) for index in order[:_TOP_LISTED].tolist()]
-            truth = None if query.truth is None else Answer(query.truth, chances.item(query.truth))
-            predictions.append(Prediction(top, truth))
-            indices = (self._class_of(target, order, query.truth) for target in query.targets)
-            subjects.append(
-                [
-                    Subject(
-                        target, Answer(index, chances.item(index)), truth if target.is_difference else None
-                    )
-                    for target, index in zip(query.targets, indices, strict=True)
-                ]
-            )
-        return predictions, [
-            FunctionObjective(each[0].target, each)
-            if each[0] and isinstance(each[0].target, Function)
-            else ClassObjective.make(self, each, outputs)
-            for each in zip_longest(*subjects)
-        ]
+        for query, *scores in zip(queries, ranked, self.probabilities(outputs).cpu().numpy(), strict=True):
+            predictions.append(prediction := self._predict(query, *scores))
+            found = (it for target in query.targets for it in self._subjects(target, prediction, *scores))
+            subjects.append(list({subject.target: subject for subject in found}.values()))
+        return predictions, objectives_of(subjects, lambda column: ClassObjective.make(self, column, outputs))
 
-    def _class_of(self, target: Target, ranked: Sequence[int], truth: int | None) -> int:
+    def _predict(self, query: Query, order: np.ndarray, chances: np.ndarray) -> Prediction:
+        top = [Answer(index, chances.item(index)) for index in order[:_TOP_LISTED].tolist()]
+        truth = Answer(query.truth, chances.item(query.truth)) if isinstance(query.truth, int) else None
+        return Prediction(top, truth)
+
+    def _subjects(
+        self, target: Target, prediction: Prediction, order: np.ndarray, chances: np.ndarray
+    ) -> list[Subject]:
         match target:
             case Rank(rank):
-                return int(ranked[rank - 1])
-            case Class(index) if index < self.classes:
-                return index
+                index = int(order[rank - 1])
             case Class(index):
-                raise UsageError(
-                    f"There is no class {index}: the model's classes are 0 to {self.classes - 1}."
-                )
-            case Truth() if truth is not None:
-                return truth
+                if index >= self.classes:
+                    raise UsageError(
+                        f"There is no class {index}: the model's classes are 0 to {self.classes - 1}."
+                    )
+            case Truth() if prediction.truth:
+                index = prediction.truth.class_index
             case Contrast() | Function():
-                return int(ranked[0])
-        raise UsageError(f"A classifier cannot explain {target}.")
+                index = int(order[0])
+            case _:
+                raise UsageError(f"A classifier cannot explain {target}.")
+        against = prediction.truth if target.is_difference else None
+        return [Subject(target, Answer(index, chances.item(index)), against)]
 
 
 @dataclass(frozen=True)
@@ -132,15 +127,15 @@ class ClassObjective:
     """A class's logit, less another's in a contrast."""
 
     task: Classify
-    subjects: Sequence[Subject | None]
+    subjects: Column
     classes: Tensor  # (N, 2): the class, and the one that is subtracted
     signs: Tensor  # (N, 2): 1, then -1 in a contrast and otherwise 0
 
     @classmethod
-    def make(cls, task: Classify, subjects: Sequence[Subject | None], outputs: Tensor) -> Self:
-        pairs = [
-            (s.answer.class_index, (s.against or s.answer).class_index) if s else (0, 0) for s in subjects
-        ]
+    def make(cls, task: Classify, subjects: Column, outputs: Tensor) -> Self:
+        own = class_indices(subjects)
+        rivals = [it.against.class_index if it and it.against else 0 for it in subjects]
+        pairs = list(zip(own, rivals, strict=True))
         signs = [(1, -1 if subject and subject.against else 0) for subject in subjects]
         return cls(task, subjects, torch.tensor(pairs).to(outputs.device), torch.tensor(signs).to(outputs))
 

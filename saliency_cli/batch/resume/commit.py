@@ -17,7 +17,7 @@ def commit(lines: Sequence[Line], manifest: Manifest) -> None:
         for path in stale.difference(*(record.files.values() for record in (*new, *before.values()))):
             manifest.folder.remove_result(path)
         others = [old for old in split([*before.values()])[0] if old.source_sha256 == new[0].source_sha256]
-        if truth := truth_of([*others, *split(new)[0]]):
+        if truth := truth_of([it for it in (*others, *split(new)[0]) if it.confusion]):
             new = [*(other for other in others if not other.truth), *new]
             new = [each.replace(truth=truth) if isinstance(each, Result) else each for each in new]
         lines = [record.line() for record in new]
@@ -31,7 +31,10 @@ def _with_what_holds(new: Record, old: Record) -> Record:
         return new.replace(files=old.files, before=old if isinstance(old, Result) else old.before)
     if isinstance(old, Failure) or (new.source_sha256, new.revision) != (old.source_sha256, old.revision):
         return new
-    new = new.replace(truth=new.truth or old.truth, boxes=new.boxes or old.boxes)
+    known = new if new.truth or new.truth_digest else old
+    new = new.replace(
+        truth=known.truth, judged=known.judged, truth_digest=known.truth_digest, boxes=new.boxes or old.boxes
+    )
     if (new.class_index, new.against) != (old.class_index, old.against):
         return new
     kept = old.without_metrics(new.measured)

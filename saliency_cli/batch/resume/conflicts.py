@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from saliency_cli import catalog
-from saliency_cli.errors import UsageError, counted
+from saliency_cli.errors import UsageError, counted, first_few
 from saliency_cli.host import file_sha256
 from saliency_cli.inputs.classes import read_classes
 from saliency_cli.settings import Scope, Settings, about
 from saliency_cli.store.card import ModelCard
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Record, Result, restored, split
+from saliency_cli.store.record import NamedClass, Record, Result, restored, split
 from saliency_cli.store.runfile import RunFile
 from saliency_cli.targets import keyword_target
 
@@ -49,7 +49,9 @@ def same_model_without_loading(settings: Settings, recorded: RunFile) -> bool:
     local_folder = settings.model.startswith("hf:") and os.path.isdir(settings.model[3:])
     if settings.overwrite or settings.model.startswith("py:") or local_folder:  # these can change unseen
         return False
-    if settings.transform or os.path.isfile(os.path.expanduser(settings.model)):  # and so can these
+    if (
+        settings.transform or settings.reference or os.path.isfile(os.path.expanduser(settings.model))
+    ):  # and so can these
         return False
     if catalog.AUTO in settings.method and recorded.card.auto is None:
         return False
@@ -122,16 +124,25 @@ def _in_model(card: ModelCard, before: ModelCard) -> Iterator[Conflict]:
     changed = {key: old for key, old in vars(before.preprocessing).items() if preprocessing[key] != old}
     for key, old in changed.items():
         yield Conflict(_was(key.replace("_", "-"), old, preprocessing[key]))
-    if card.output != before.output and not _close(card.fingerprint, before.fingerprint):
+    if card.reference != before.reference and not changed:
+        yield Conflict("the image of --reference is another")
+    elif card.prompts != before.prompts:
+        yield Conflict(
+            _was("the text of the classes", *(first_few(c.prompts or ["none"], 2) for c in (before, card)))
+        )
+    elif card.output != before.output and not _close(card.fingerprint, before.fingerprint):
         yield Conflict(_was("--model-output", before.output or "the first", card.output))
     elif not changed and not _close(card.fingerprint, before.fingerprint):
         yield Conflict(f"the model {card.name} computes something else from the same weights")
-    if card.head != before.head:
+    if card.task != before.task and (card.head, card.classes) != (before.head, before.classes):
+        yield Conflict(_was("--task", before.task, card.task))
+    elif card.head != before.head:
         yield Conflict(_was("--head", before.head, card.head))
-    renamed = [pair for pair in zip(before.classes, card.classes, strict=False) if pair[0] != pair[1]]
+    indices = range(max(len(before.classes), len(card.classes)))
+    renamed = [(before.label(i), card.label(i)) for i in indices if before.label(i) != card.label(i)]
     if renamed:
         reordered = not {old for old, _ in renamed}.isdisjoint(new for _, new in renamed)
-        leaves = partial(_renamed, card.classes, reordered)
+        leaves = partial(_renamed, card, reordered)
         yield Conflict(_was("a name in --classes", *map(repr, renamed[0])), leaves)
     old, new = (
         ("+" if c.has_branches else ",").join(sorted(it.name for it in c.layers)) for c in (before, card)
@@ -167,7 +178,7 @@ def _without_pictures(record: Record) -> Record:
     return record.without_files(_PICTURES)
 
 
-def _renamed(names: list[str], reordered: bool, record: Record) -> Record | None:
+def _renamed(card: ModelCard, reordered: bool, record: Record) -> Record | None:
     """A map is of an output, whatever that is called. But a name that has moved once chose another output."""
     if not isinstance(record, Result):
         return record
@@ -176,9 +187,13 @@ def _renamed(names: list[str], reordered: bool, record: Record) -> Record | None
         if unlabelled is None:
             return None
         record = unlabelled
+
+    def relabelled(it: NamedClass | Result) -> dict[str, Any]:
+        return dict(it, label=it.label if it.class_index is None else card.label(it.class_index))
+
     named = {"prediction": record.prediction, "truth": record.truth}
-    changes = {key: dict(it, label=names[it.class_index]) for key, it in named.items() if it}
-    renamed = record.replace(
-        label=record.label if record.class_index is None else names[record.class_index], **changes
-    )
+    changes: dict[str, Any] = {key: relabelled(it) for key, it in named.items() if it}
+    lists = {"answers": record.answers, "judged": record.judged}
+    changes |= {key: list(map(relabelled, answers)) for key, answers in lists.items() if answers}
+    renamed = record.replace(label=relabelled(record)["label"], **changes)
     return renamed.without_files(["panel"])  # it has the names in its heading

@@ -1,6 +1,6 @@
 """What a run still has to do, given what stands. Planning writes nothing."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, product
 
 from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
@@ -8,10 +8,10 @@ from saliency_cli.batch.resume.standing import Standing
 from saliency_cli.engine.request import Request
 from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.labels import Labels
-from saliency_cli.settings import Settings
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Result, split
+from saliency_cli.store.record import NOTHING, Result, best_informed, split
+from saliency_cli.tasks.kinds import TASKS
 
 
 def plan(
@@ -23,12 +23,7 @@ def plan(
     for key in found.keys:
         item = Item(key, found.source(key), truth=labels.truth.get(key), boxes=labels.boxes.get(key))
         results = [result for result in split(standing.of(key))[0] if manifest.offset(result) >= redo_before]
-        targets = setup.targets_for(item.truth)
-        pending = tuple(
-            Pending(method, name, *missing)
-            for method, name in product(settings.methods, targets)
-            if (missing := _missing(results, method, name, targets, item, settings, manifest.folder))
-        )
+        pending = tuple(_pending(results, item, setup, manifest.folder))
         if pending:
             groups.setdefault(pending, []).append(item)
     by_request: dict[Request, list[Item]] = {}
@@ -40,22 +35,31 @@ def plan(
     return list(chain(*by_request.values()))
 
 
-def _missing(
-    results: Sequence[Result],
-    method: str,
-    target: str,
-    targets: Collection[str],
-    item: Item,
-    settings: Settings,
-    folder: OutputFolder,
-) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-    """The kinds of file and the metrics that a record lacks, or None if it is up to date."""
-    by_target = {result.target: result for result in results if result.method == method}
-    if (record := by_target.get(target)) is None:
-        return settings.save, settings.metric
-    present = {kind for kind, path in record.files.items() if folder.has(path)}
-    kinds = tuple(kind for kind in settings.save if kind not in present)
-    metrics = tuple(name for name in settings.metric if name not in record.measured)
-    compared = {target, *(by_target if record.alike is None else record.alike)}
-    lacks_truth = item.truth is not None and record.truth is None
-    return (kinds, metrics) if kinds or metrics or lacks_truth or not compared.issuperset(targets) else None
+def _pending(
+    results: Sequence[Result], item: Item, setup: RunSetup, folder: OutputFolder
+) -> Iterator[Pending]:
+    """A target that means several answers is redone whole, if any of their records lacks something."""
+    settings, known = setup.settings, best_informed(results)
+    # Maps of places differ by where they are, so those are not compared.
+    others = set() if TASKS[setup.card.task].is_dense else set(setup.all_targets(item.truth, known))
+    for method, name in product(settings.methods, setup.targets_for(item.truth)):
+        by_target = {result.target: result for result in results if result.method == method}
+        records = [record for each in setup.each_target(name, known) if (record := by_target.get(each))]
+        if len(records) < len(setup.each_target(name, known)):
+            yield Pending(method, name, settings.save, settings.metric)
+            continue
+        drawn = [record for record in records if NOTHING not in record.flags]
+        kinds = tuple(kind for kind in settings.save if not all(_has(it, kind, folder) for it in drawn))
+        metrics = tuple(
+            metric for metric in settings.metric if any(metric not in it.measured for it in records)
+        )
+        lacks_truth = item.truth is not None and not all(it.truth or it.truth_digest for it in records)
+        compared = all(
+            others <= {it.target, *(by_target if it.alike is None else it.alike)} for it in records
+        )
+        if kinds or metrics or lacks_truth or not compared:
+            yield Pending(method, name, kinds, metrics)
+
+
+def _has(record: Result, kind: str, folder: OutputFolder) -> bool:
+    return kind in record.files and folder.has(record.files[kind])

@@ -9,11 +9,12 @@ from saliency_cli.catalog import FILE_KINDS, METHODS, METRICS
 from saliency_cli.errors import UsageError
 from saliency_cli.host import file_sha256
 from saliency_cli.inputs.discover import Found
+from saliency_cli.inputs.groundtruth import digest
 from saliency_cli.inputs.labels import Labels
 from saliency_cli.store import paths
 from saliency_cli.store.manifest import Manifest
-from saliency_cli.store.record import Failure, Record, Result, restored
-from saliency_cli.targets import Class
+from saliency_cli.store.record import Failure, Record, Result, best_informed, restored, split
+from saliency_cli.targets import All, Class
 
 _ABOUT_BOXES = [name for name, metric in METRICS.items() if metric.needs_boxes]
 
@@ -93,7 +94,8 @@ class Standing:
         settings, target = self._setup.settings, self._setup.targets.get(record.target)
         truth, boxes = self._labels.truth.get(record.image), self._labels.boxes.get(record.image)
         if isinstance(record, Failure):
-            is_unasked = settings.truth and truth is None and record.needs_truth
+            # The retry of `all` has other names, so it would not replace this.
+            is_unasked = (settings.truth and truth is None and record.needs_truth) or target == All()
             return None if is_unasked or record.files else record  # nothing says what made those files
         if (
             target
@@ -101,11 +103,12 @@ class Standing:
             and record.revision != METHODS[record.method].revision
         ):
             return None
-        if isinstance(target, Class) and target.index != record.class_index:
+        if isinstance(target, Class) and record.class_index not in (target.index, None):
             return None
         if settings.boxes and boxes != record.boxes:
             record = record.without_metrics(_ABOUT_BOXES).replace(boxes=boxes)
-        if settings.truth and record.truth and record.truth.class_index != truth:
+        had = record.truth_digest or (record.truth and record.truth.class_index)
+        if settings.truth and had is not None and had != (digest(truth) or truth):
             return record.without_truth()
         return record
 
@@ -113,8 +116,9 @@ class Standing:
         """A panel shows the methods whose records list it."""
         settings, stale = self._setup.settings, set()
         kinds = [kind for kind in settings.save if FILE_KINDS[kind].shows_all_methods and key in self._chosen]
+        known = best_informed(split(records)[0])
         for kind in kinds:
-            for target in self._setup.targets_for(self._labels.truth.get(key)).values():
+            for target in self._setup.all_targets(self._labels.truth.get(key), known).values():
                 path = paths.result_path(kind, "", key, target.suffix)
                 if {record.method for record in records if path in record.files.values()} != {
                     *settings.methods

@@ -13,13 +13,16 @@ from filelock import FileLock
 from PIL import Image
 
 from saliency_cli.batch.items import Item, RunSetup
+from saliency_cli.batch.stages.truth import seen_truth
 from saliency_cli.errors import ImageError
 from saliency_cli.host import long_path
 from saliency_cli.imaging.decode import Decoder
-from saliency_cli.imaging.geometry import Placement, within
+from saliency_cli.imaging.geometry import Placement, Preprocessing, within
 from saliency_cli.imaging.prepare import prepare
 from saliency_cli.imaging.transform import Transform, read_transform
+from saliency_cli.settings import Settings
 from saliency_cli.store import paths
+from saliency_cli.tasks.base import Query
 
 # A 12-megapixel photo halves to 2016, and JPEG decodes at half scale for a fraction of the cost.
 _KEEP_LONGER = 2000
@@ -41,6 +44,7 @@ class LoadedImage(NamedTuple):
     picture: np.ndarray  # (H, W, 3), which waits in less memory than Pillow's image would
     placement: Placement
     flags: tuple[str, ...]
+    query: Query
 
 
 class FailedImage(NamedTuple):
@@ -53,7 +57,7 @@ def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
     settings, stamp, transform = setup.settings, Stamp(), None
     if settings.transform:
         transform = _transform(settings.transform, settings.grey, setup.card.preprocessing.transform)
-    decoder = replace(decoder_for(setup), turn=_among_workers(settings.output))
+    decoder = replace(decoder_for(settings, setup.card.preprocessing), turn=_among_workers(settings.output))
     try:
         with open(long_path(item.source), "rb") as file:
             status = os.fstat(file.fileno())
@@ -66,8 +70,7 @@ def load(item: Item, setup: RunSetup) -> LoadedImage | FailedImage:
         return FailedImage(item, stamp, ImageError(error.code, error.message))  # without its frames' pixels
 
 
-def decoder_for(setup: RunSetup) -> Decoder:
-    settings, how = setup.settings, setup.card.preprocessing
+def decoder_for(settings: Settings, how: Preprocessing) -> Decoder:
     # Up to the default, --max-size has no say in the reduction, and so none in the maps.
     keep = _KEEP_LONGER if 0 < settings.max_size <= _DEFAULT_MAX_SIZE else settings.max_size
     least = 2 * max(*how.resize, *how.input_size)
@@ -82,7 +85,8 @@ def read(
     size = within(placement.photo, settings.max_size)
     if picture.size != size:
         picture = picture.resize(size, Image.Resampling.BILINEAR)
-    return LoadedImage(item, stamp, model_input, np.asarray(picture), placement, flags)
+    query = setup.query(item, seen_truth(item.truth, placement), placement.scaled[::-1])
+    return LoadedImage(item, stamp, model_input, np.asarray(picture), placement, flags, query)
 
 
 @lru_cache(maxsize=1)

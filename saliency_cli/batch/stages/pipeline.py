@@ -1,6 +1,5 @@
 """Load, explain and save on one machine, all three at once, with three batches in flight."""
 
-import math
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,7 +51,7 @@ class Pipeline:
 
     def _started(self, items: Sequence[Item], setup: RunSetup) -> Iterator[_InEngine]:
         """Hands each batch to the engine, once the workers have been asked for the next."""
-        slot = 4 * math.prod(setup.card.preprocessing.shape)  # room for float32
+        slot = 4 * setup.card.preprocessing.most_values  # room for float32
         size = slot * min(
             len(items), max((self.engine.step(r) for r in {item.request for item in items}), default=0)
         )
@@ -68,16 +67,14 @@ class Pipeline:
         while batch:
             loaded = list(loading)
             ready = {row: each for row, each in enumerate(loaded) if isinstance(each, Ready)}
-            inputs = np.array(
-                [np.ndarray(each.shape, each.dtype, memory, row * slot) for row, each in ready.items()]
+            inputs = Batch.of(
+                [np.ndarray(each.shape, each.dtype, memory, row * slot) for row, each in ready.items()],
+                [each.query for each in ready.values()],
+                [each.boxes for each in ready.values() if each.boxes is not None],
             )
             loading = load(following := next(batches, []))  # the slots are free, since that was a copy
-            masks = [each.boxes for each in ready.values() if each.boxes is not None]
-            queries = [setup.query(batch[row]) for row in ready]
             with blaming_the_model():
-                running = self.engine.start(
-                    Batch(inputs, queries, np.array(masks) if masks else None), batch[0].request
-                )
+                running = self.engine.start(inputs, batch[0].request)
             yield _InEngine(batch, loaded, running)
             batch = following
 

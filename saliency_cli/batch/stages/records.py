@@ -1,6 +1,8 @@
 """One image's results as manifest records, with the flags that say when a map should not be trusted."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,15 @@ from saliency_cli.batch.stages.load import LoadedImage, Stamp
 from saliency_cli.catalog import CONTROLS, METHODS
 from saliency_cli.engine.request import Explanation, ImageResult
 from saliency_cli.errors import ImageError
+from saliency_cli.imaging import outline
+from saliency_cli.imaging.geometry import Box, Placement
 from saliency_cli.imaging.render import is_blank, sketch
-from saliency_cli.store.record import Error, Failure, NamedClass, Result, Sketch
-from saliency_cli.tasks.base import Answer
+from saliency_cli.inputs.groundtruth import digest
+from saliency_cli.store.card import ModelCard
+from saliency_cli.store.record import NOTHING, Error, Failure, NamedClass, Result, Sketch
+from saliency_cli.targets import Nth, Rank, Target
+from saliency_cli.tasks.base import Answer, Prediction, Subject
+from saliency_cli.tasks.kinds import TASKS
 
 _SAME_MAP_CORRELATION = 0.95
 _CONVERGED_ERROR = 0.05
@@ -33,33 +41,95 @@ def failure_record(item: Item, stamp: Stamp, pending: Pending, error: ImageError
     return Failure(**_identity(item, stamp, pending), error=Error(code=error.code, message=error.message))
 
 
-def result_record(
-    image: LoadedImage, result: ImageResult, pending: Pending, setup: RunSetup, files: dict[str, str]
-) -> Result:
-    def named(answer: Answer) -> NamedClass:
-        index = answer.class_index
-        return NamedClass(class_index=index, label=setup.card.classes[index], probability=_rounded(answer))
+def each_pending(
+    asked: Sequence[Pending], result: ImageResult, setup: RunSetup
+) -> list[tuple[Pending, Target]]:
+    """A record for each answer that a target means. `top1` and `all` can mean the same one."""
+    found: dict[tuple[str, str], tuple[Pending, Target]] = {}
+    for pending in asked:
+        for name, target in setup.each_target(pending.target_name, result.prediction).items():
+            earlier, _ = found.get((pending.method, name), (pending, target))
+            kinds = tuple(dict.fromkeys((*earlier.kinds, *pending.kinds)))
+            found[pending.method, name] = pending._replace(target_name=name, kinds=kinds), target
+    return list(found.values())
 
-    explanation, prediction = result.explanations[setup.targets[pending.target_name]], result.prediction
+
+def outline_of(subject: Subject, placement: Placement) -> outline.Outline | None:
+    if subject.region is not None:
+        return outline.of_region(subject.region, placement)
+    return (
+        outline.of_box(_on_photo(subject.answer.box, placement))
+        if subject.answer and subject.answer.box
+        else None
+    )
+
+
+def _on_photo(box: Box, placement: Placement) -> list[float]:
+    return [round(edge, 3) for edge in Box.around(placement.on_photo(np.reshape(box, (2, 2))))]
+
+
+def _named(answer: Answer, card: ModelCard, placement: Placement) -> NamedClass:
+    rounded = {name: _rounded(getattr(answer, name)) for name in ("probability", "value")}
+    box = answer.box and _on_photo(answer.box, placement)
+    label = card.label(answer.class_index)
+    return NamedClass.model_validate(answer._asdict() | rounded | {"box": box, "label": label})
+
+
+def _answers(
+    prediction: Prediction, subject: Subject, named: Callable[[Answer], NamedClass]
+) -> dict[str, Any]:
+    """The fields that say what is explained, what the model said, and what is true."""
+    own, first, truth = subject.answer, next(iter(prediction.top), None), prediction.truth
+    if own and own.value is not None:  # numbers have no ranking, so each record has its own
+        known = (it.true_value for it in prediction.judged or () if it.class_index == own.class_index)
+        first, truth = own, next((own._replace(value=value) for value in known), None)
+    explained = named(own) if own else None
+    return {
+        **{name: getattr(explained, name, None) for name in ("class_index", "probability", "value")},
+        "label": explained.label if explained else "nothing",
+        "object_box": explained and explained.box,
+        "against": subject.against and subject.against.class_index,
+        "prediction": first and named(first),
+        "truth": truth and named(truth),
+        "top": [(it.class_index, _rounded(it.probability)) for it in prediction.top if it.value is None],
+        "answers": None if prediction.answers is None else list(map(named, prediction.answers)),
+        "judged": None if prediction.judged is None else list(map(named, prediction.judged)),
+    }
+
+
+def result_record(
+    image: LoadedImage,
+    result: ImageResult,
+    pending: Pending,
+    target: Target,
+    setup: RunSetup,
+    files: dict[str, str],
+) -> Result:
+    explanation, prediction = result.explanations[target], result.prediction
     subject, found, kind = explanation.subject, explanation.maps[pending.method], METHODS[pending.method].kind
     metrics = {name: round(value, 6) for name, value in found.metrics.items() if math.isfinite(value)}
     flags = {
-        "blank": is_blank(found.raw, kind),
-        "no_contrast": subject.is_empty,
+        "blank": is_blank(found.raw, kind) and not subject.is_nothing,
+        "no_contrast": subject.lacks_contrast,
+        NOTHING: subject.is_nothing,
+        "unsure": _is_unsure(subject, prediction),
         "unconverged": metrics.get("completeness_error", 0) > _CONVERGED_ERROR,
     }
-    alike = {
-        name: _same_for_another_class(pending.method, explanation, result.explanations[target])
-        for name, target in setup.targets_for(image.item.truth).items()
-        if name != pending.target_name
-    }
+    alike = (
+        {
+            name: _same_for_another_class(pending.method, explanation, result.explanations[other])
+            for name, other in setup.all_targets(image.item.truth, prediction).items()
+            if name != pending.target_name
+        }
+        if not TASKS[setup.card.task].is_dense
+        else {}
+    )
     record = Result(
         **_identity(image.item, image.stamp, pending),
-        **named(subject.answer).model_dump(),
-        against=subject.against.class_index if subject.against else None,
-        prediction=named(prediction.top[0]),
-        truth=named(prediction.truth) if prediction.truth else None,
-        top=[(answer.class_index, _rounded(answer)) for answer in prediction.top],
+        **_answers(prediction, subject, partial(_named, card=setup.card, placement=image.placement)),
+        outline=outline_of(subject, image.placement),
+        chosen_by_truth=(target.of if isinstance(target, Nth) else target).needs_truth,
+        truth_digest=digest(image.item.truth),
         image_size=list(image.placement.photo),
         box=[round(edge, 3) for edge in image.placement.box],
         boxes=image.item.boxes,
@@ -78,15 +148,22 @@ def result_record(
     return record.compared(alike) if alike else record
 
 
-def _rounded(answer: Answer) -> float:
-    return float(f"{answer.probability:.7g}")
+def _rounded(number: float | None) -> float | None:
+    return None if number is None else float(f"{number:.7g}")
+
+
+def _is_unsure(subject: Subject, prediction: Prediction) -> bool:
+    """A detection that was taken by its rank, and is no answer of the model's."""
+    is_ranked_box = isinstance(subject.target, Rank) and subject.answer and subject.answer.box
+    return bool(is_ranked_box) and subject.answer not in (prediction.answers or ())
 
 
 def _same_for_another_class(method: str, own: Explanation, other: Explanation) -> bool:
-    if method in CONTROLS or own.subject.against or other.subject.against:
+    first, second = own.subject.answer, other.subject.answer
+    if method in CONTROLS or own.subject.against or other.subject.against or not (first and second):
         return False
     return (
-        other.subject.answer.class_index != own.subject.answer.class_index
+        first.class_index != second.class_index
         and _correlation(own.maps[method].raw, other.maps[method].raw) > _SAME_MAP_CORRELATION
     )
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from saliency_cli.batch.items import Outcome, RunSetup
 from saliency_cli.batch.stages.load import FailedImage, LoadedImage
-from saliency_cli.batch.stages.records import failure_record, result_record
+from saliency_cli.batch.stages.records import each_pending, failure_record, outline_of, result_record
 from saliency_cli.catalog import METHODS, title_of
 from saliency_cli.engine.request import Explanation, ImageResult
 from saliency_cli.errors import ImageError
@@ -20,7 +20,7 @@ from saliency_cli.imaging.render import Canvas
 from saliency_cli.report.thumbnails import thumbnail
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.record import Record
+from saliency_cli.store.record import Record, amount
 
 
 def failed(image: FailedImage) -> Outcome:
@@ -35,19 +35,17 @@ def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: Outpu
     result = upright(result, image.placement)
     records: list[Record] = []
     written = set()  # some files serve all methods
-    for pending in item.pending:
-        target = setup.targets[pending.target_name]
+    for pending, target in each_pending(item.pending, result, setup):
         explanation = result.explanations[target]
-        files = {
-            kind: paths.result_path(kind, pending.method, item.key, target.suffix) for kind in pending.kinds
-        }
+        kinds = () if explanation.subject.is_nothing else pending.kinds
+        files = {kind: paths.result_path(kind, pending.method, item.key, target.suffix) for kind in kinds}
         try:
             require_finite(result, explanation, pending.method, setup.settings.precision)
             for kind, path in files.items():
                 if path not in written:
                     folder.write_result(path, getattr(encoders, kind)(explanation, pending.method))
                     written.add(path)
-            records.append(result_record(image, result, pending, setup, files))
+            records.append(result_record(image, result, pending, target, setup, files))
         except ImageError as error:
             records.append(failure_record(item, image.stamp, pending, error))
     if setup.settings.report:
@@ -85,13 +83,14 @@ class _Encoders:
 
     @cached_property
     def _canvas(self) -> Canvas:
-        picture, placement, settings = self.image.picture, self.image.placement, self.setup.settings
-        height, width, _ = picture.shape
-        box = placement.box.scaled(width / placement.photo[0], height / placement.photo[1])
-        return Canvas(picture, box, settings.colormap, settings.alpha)
+        placement, settings = self.image.placement, self.setup.settings
+        return Canvas.of(
+            self.image.picture, placement.photo, placement.box, settings.colormap, settings.alpha
+        )
 
     def overlay(self, explanation: Explanation, method: str) -> bytes:
-        return encode_png(self._canvas.overlay(explanation.maps[method].raw, METHODS[method].kind))
+        outline = outline_of(explanation.subject, self.image.placement)
+        return encode_png(self._canvas.overlay(explanation.maps[method].raw, METHODS[method].kind, outline))
 
     def heatmap(self, explanation: Explanation, method: str) -> bytes:
         return encode_png(self._canvas.heatmap(explanation.maps[method].raw, METHODS[method].kind))
@@ -109,7 +108,8 @@ class _Encoders:
 
         answers = filter(None, (explanation.subject.answer, explanation.subject.against))
         heading = " against ".join(
-            f"{self.setup.card.classes[index]} ({chance:.1%})" for index, chance in answers
+            f"{self.setup.card.label(it.class_index)} ({amount(it.probability, it.value).strip()})"
+            for it in answers
         )
         layers = len(self.setup.card.layers), self.setup.card.has_branches
         tiles = [
@@ -117,4 +117,5 @@ class _Encoders:
             for name, found in explanation.maps.items()
             if np.isfinite(found.raw).all()
         ]
-        return panel(self._canvas, self.image.item.key, heading, tiles)
+        outline = outline_of(explanation.subject, self.image.placement)
+        return panel(self._canvas, self.image.item.key, heading, tiles, outline)

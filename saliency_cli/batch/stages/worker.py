@@ -17,6 +17,7 @@ from saliency_cli.imaging import render
 from saliency_cli.imaging.decode import silence_decoders
 from saliency_cli.imaging.geometry import box_mask
 from saliency_cli.store.folder import OutputFolder
+from saliency_cli.tasks.base import Query
 
 # Of the pictures that wait for their maps. One that does not fit is dropped, and decoded again.
 _HELD_PIXELS, _MOST_HELD_PIXELS = 10_000_000, 50_000_000
@@ -30,6 +31,7 @@ class Ready(NamedTuple):
     shape: tuple[int, ...]
     sha256: str | None
     boxes: np.ndarray | None
+    query: Query
 
 
 class Worker:
@@ -56,7 +58,7 @@ class Worker:
             self._held_pixels += pixels
         needs_boxes = any(METRICS[name].needs_boxes for name in item.request.metrics)
         boxes = box_mask(item.boxes or [], image.placement) if needs_boxes else None
-        return Ready(array.dtype.str, array.shape, image.stamp.source_sha256, boxes)
+        return Ready(array.dtype.str, array.shape, image.stamp.source_sha256, boxes, image.query)
 
     def save(self, item: Item, sha256: str | None, result: ImageResult) -> Outcome:
         held = self._held.pop(item.key, None)

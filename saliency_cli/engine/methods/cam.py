@@ -39,6 +39,14 @@ def layercam(probe: Probe) -> Tensor:
     return weighted(probe.gradients.relu(), probe.activations)
 
 
+def gradcamelementwise(probe: Probe) -> Tensor:
+    return (probe.gradients * probe.activations).relu().sum(1)
+
+
+def gradxact(probe: Probe) -> Tensor:
+    return (probe.gradients * probe.activations).sum(1)
+
+
 def eigencam(probe: Probe) -> Tensor:
     return probe.once("component", lambda: _first_component(probe.activations))
 

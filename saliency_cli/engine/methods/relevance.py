@@ -12,3 +12,7 @@ def libra(probe: Probe, blocks: float, biases: str, scratch: float) -> Tensor:
     if (unread := probe.scratch_tokens(scratch)) is not None and unread.shape == total.shape:
         total = total * ~unread
     return total.relu()
+
+
+def signedlibra(probe: Probe) -> Tensor:
+    return summed(probe.relevances)

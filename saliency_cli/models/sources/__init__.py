@@ -1,6 +1,6 @@
 """Where models come from. Each source has a `build(name, request) -> SourceModel`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,6 +16,11 @@ class BuildOptions:
     settings: Settings
     published: str | None  # "auto" or a weights name; None asks for the bare architecture
     checkpoint: Checkpoint | None  # what the caller is about to load into it
+    class_names: Sequence[str] = ()  # the user's
+
+    @property
+    def wants_embedding(self) -> bool:
+        return bool(self.settings.reference) or self.settings.task == "embed"
 
 
 @dataclass
@@ -24,6 +29,8 @@ class SourceModel:
     preprocessing: Preprocessing
     class_names: list[str] = field(default_factory=list)
     head: Literal["auto", "softmax", "sigmoid"] = "auto"
+    task: str = "auto"  # if it is known, and no plain classifier
+    prompts: list[str] | None = None
     published: str = "auto"  # the name of the published weights that it holds
     preprocessing_is_a_guess: bool = False
     notes: list[str] = field(default_factory=list)

@@ -32,7 +32,8 @@ def build(name: str, request: BuildOptions) -> SourceModel:
         raise UsageError(f"timm publishes no weights for {name}. Give --weights a checkpoint file.")
     config = config.to_dict() if config else {}
     # A checkpoint may add a head to weights that were published without one.
-    options = {} if request.published or config.get("num_classes", 1) else {"num_classes": 1000}
+    keeps_head = request.published or request.wants_embedding or config.get("num_classes", 1)
+    options = {} if keeps_head else {"num_classes": 1000}
     repo = config.get("hf_hub_id") if not config.get("hf_hub_filename") else None
     return _create(name, config, options, repo, request)
 
@@ -55,8 +56,11 @@ def _create(
     name: str, config: dict[str, Any], options: dict[str, Any], repo: str | None, request: BuildOptions
 ) -> SourceModel:
     timm = import_extra("timm", "timm")
-    if request.published and config.get("num_classes") == 0:
-        raise UsageError(f"{name} has no trained head: it gives features, not classes. Choose a classifier.")
+    if request.published and config.get("num_classes") == 0 and not request.wants_embedding:
+        raise UsageError(
+            f"{name} has no trained head: it gives features, not classes. Choose a classifier, or explain "
+            "the likeness to an image with --reference."
+        )
     if request.published and repo:
         path = hub.weights_file(repo)
         overlay: dict[str, Any] = {"file": str(path), "custom_load": False}
@@ -71,9 +75,9 @@ def _create(
     config = module.pretrained_cfg
     config.pop("state_dict", None)  # or every copy of the model would carry the weights twice
     class_names = []
-    if labels := config.get("label_names"):
+    if (labels := config.get("label_names")) and module.num_classes:
         class_names = names_from_data(labels)
-    elif subset := timm.data.infer_imagenet_subset(module):
+    elif module.num_classes and (subset := timm.data.infer_imagenet_subset(module)):
         info = timm.data.ImageNetInfo(subset)
         class_names = [info.index_to_description(index) for index in range(info.num_classes())]
     if size := request.settings.model_arg.get("img_size") or training.input_size:

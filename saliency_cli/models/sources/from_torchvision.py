@@ -1,31 +1,40 @@
-"""torchvision's classifiers by name."""
+"""torchvision's classifiers, detectors and segmenters by name."""
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torchvision import models
 
 from saliency_cli.errors import UsageError, nearest, reported_as
 from saliency_cli.imaging.geometry import Preprocessing
-from saliency_cli.models.preprocessing import resized
+from saliency_cli.models.preprocessing import IMAGENET, TORCHVISION_DETECTOR, resized, whole_photo
 from saliency_cli.models.sources import BuildOptions, SourceModel, download
+
+_OTHER_TASKS = {models.detection: "detect", models.segmentation: "segment"}
+_LONGEST = 2000  # pixels. The segmenters' own preprocessing sets no limit.
 
 
 def names() -> list[str]:
-    return models.list_models(module=models)
+    return [name for module in (models, *_OTHER_TASKS) for name in models.list_models(module=module)]
+
+
+def _task(name: str) -> str:
+    return next((task for module, task in _OTHER_TASKS.items() if name in models.list_models(module)), "auto")
 
 
 def build(name: str, request: BuildOptions) -> SourceModel:
     name = name.lower()
     if name not in names():
         raise UsageError(
-            f"torchvision has no classifier {name!r}.{nearest(name, names())} "
+            f"torchvision has no model {name!r}.{nearest(name, names())} "
             "See `saliency models`; other sources start with timm:, hf: or py:."
         )
     choices = models.get_model_weights(name)
     if request.published is None:
-        return _bare(name, next(iter(choices)), request)
+        return (_bare if _task(name) == "auto" else _bare_dense)(name, next(iter(choices)), request)
     wanted = "DEFAULT" if request.published == "auto" else request.published.rpartition(".")[2].upper()
     if wanted not in choices.__members__:
         raise UsageError(
@@ -46,7 +55,11 @@ def build(name: str, request: BuildOptions) -> SourceModel:
     with reported_as(problem, remedy):
         module = models.get_model(name, weights=weights, progress=False, **arguments)
     return SourceModel(
-        module, _preprocessing(weights), list(weights.meta["categories"]), published=weights.name
+        module,
+        _preprocessing(weights),
+        list(weights.meta["categories"]),
+        task=_task(name),
+        published=weights.name,
     )
 
 
@@ -73,8 +86,35 @@ def _bare(name: str, oldest: Any, request: BuildOptions) -> SourceModel:
     return SourceModel(module, how, list(oldest.meta["categories"]), notes=notes)
 
 
+def _bare_dense(name: str, oldest: Any, request: BuildOptions) -> SourceModel:
+    """With as many classes as the checkpoint has, which no later step could fit into these heads."""
+    tensors = dict(request.checkpoint.tensors()) if request.checkpoint else {}
+    options: dict[str, Any] = {"weights_backbone": None}
+    if any("aux_classifier." in key for key in tensors):
+        options["aux_loss"] = True
+
+    def sizes(classes: int) -> dict[str, int]:
+        with torch.device("meta"):
+            state = models.get_model(name, **options | request.settings.model_arg | {"num_classes": classes})
+        return {key: len(tensor) for key, tensor in state.state_dict().items() if tensor.ndim}
+
+    if tensors:
+        two, three = sizes(2), sizes(3)
+        key = next(key for key in two if two[key] != three[key])
+        if saved := [len(tensor) for found, tensor in tensors.items() if found.endswith(key)]:
+            options["num_classes"] = saved[0] // (three[key] - two[key])
+    module = models.get_model(name, **options | request.settings.model_arg)
+    return SourceModel(module, _preprocessing(oldest), list(oldest.meta["categories"]), task=_task(name))
+
+
 def _preprocessing(weights: Any) -> Preprocessing:
     steps = weights.transforms()
+    if not hasattr(steps, "mean"):
+        return TORCHVISION_DETECTOR
+    if not hasattr(steps, "crop_size"):
+        return whole_photo(
+            replace(IMAGENET, mean=tuple(steps.mean), std=tuple(steps.std)), steps.resize_size[0], _LONGEST
+        )
     return Preprocessing(
         input_size=(steps.crop_size[0], steps.crop_size[-1]),
         resize=tuple(steps.resize_size),

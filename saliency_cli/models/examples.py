@@ -1,0 +1,35 @@
+"""The inputs of dry runs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from saliency_cli.inputs.discover import sample_folder
+from saliency_cli.models.copies import device_of
+
+ROWS = 2
+_PHOTOS = ("astronaut.jpg", "cat_and_coffee.jpg")
+
+
+def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    """Noise of one image's `shape`. RandomState's stream is frozen, so fingerprints survive upgrades."""
+    double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
+    noise = np.random.RandomState(0).normal(0.25, 1, (ROWS, *shape))
+    return torch.from_numpy(noise).to(device_of(model), torch.float64 if double else torch.float32)
+
+
+def photo_example(noise: Tensor, normalisation: Sequence[Sequence[float]] | None) -> Tensor:
+    """Sample photos in the shape of that noise, in which a detector would find nothing."""
+    if normalisation is None or noise.ndim != 4:
+        return noise
+    _, channels, height, width = noise.shape
+    photos = []
+    for name in _PHOTOS:
+        with Image.open(sample_folder() / name) as photo:
+            photos.append(np.asarray(photo.convert("RGB").resize((width, height), Image.Resampling.BILINEAR)))
+    mean, std = normalisation
+    pixels = (np.take(photos, range(channels), axis=3, mode="wrap") / 255 - mean) / std
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous().to(noise)

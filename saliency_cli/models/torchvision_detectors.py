@@ -1,0 +1,67 @@
+"""torchvision's detectors resize, normalise, pad and filter for themselves."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_FAINTEST = 0.005  # the score down to which candidates are kept
+
+
+def _parts(model: nn.Module, attribute: str) -> list[Any]:
+    return [
+        module
+        for module in model.modules()
+        if attribute in vars(module)
+        and any(kind.__module__.startswith("torchvision.models.detection") for kind in type(module).__mro__)
+    ]
+
+
+def is_one(model: nn.Module) -> bool:
+    return bool(_parts(model, "size_divisible"))
+
+
+def class_count(model: nn.Module) -> int:
+    """With the background. 0 for any other model."""
+    for part in _parts(model, "num_classes") or _parts(model, "num_columns"):
+        return int(getattr(part, "num_classes", 0) or part.num_columns)
+    predictors = (
+        getattr(part.box_predictor, "cls_score", None)
+        for part in _parts(model, "box_coder")
+        if hasattr(part, "box_predictor")
+    )
+    return next((layer.out_features for layer in predictors if isinstance(layer, nn.Linear)), 0)
+
+
+def keep_faint_candidates(model: nn.Module) -> None:
+    """So that a missed object has one. They are suppressed by surer ones, and never the other way round."""
+    for part in _parts(model, "detections_per_img"):
+        part.own_score_thresh = getattr(part, "own_score_thresh", part.score_thresh)
+        part.score_thresh = min(part.score_thresh, _FAINTEST)
+
+
+def own_threshold(model: nn.Module) -> float:
+    return next((part.own_score_thresh for part in _parts(model, "own_score_thresh")), 0.0)
+
+
+@contextlib.contextmanager
+def at_the_size_of(inputs: Tensor, model: nn.Module) -> Iterator[None]:
+    """A dry run would otherwise be enlarged to 800 pixels, and take ten times as long."""
+    with contextlib.ExitStack() as undo:
+        for part in _parts(model, "size_divisible"):
+            for name, size in (("min_size", (min(inputs.shape[2:]),)), ("max_size", max(inputs.shape[2:]))):
+                undo.callback(setattr, part, name, getattr(part, name))
+                setattr(part, name, size)
+        yield
+
+
+def unpadded_share(model: nn.Module, size: Sequence[int]) -> tuple[float, ...]:
+    """How much of each side of its grids an input takes up. The rest is padding, below and to the right."""
+    for part in _parts(model, "size_divisible"):
+        batch, _ = part([torch.zeros(len(part.image_mean), *size)])
+        return tuple(
+            own / padded for own, padded in zip(batch.image_sizes[0], batch.tensors.shape[2:], strict=True)
+        )
+    return ()

@@ -1,0 +1,58 @@
+"""Likeness: the cosine between an image's embedding and that of a reference image."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from saliency_cli.errors import UsageError
+from saliency_cli.models.calling import Forward
+from saliency_cli.models.graph import before_views, inputs_of
+from saliency_cli.settings import Settings
+from saliency_cli.tasks.regress import Regress
+
+
+@dataclass(frozen=True)
+class Embed(Regress):
+    """To the engine it is a regressor, whose one output is the cosine."""
+
+    name: ClassVar[str] = "embed"
+    head: ClassVar[str] = "cosine"
+    reference: Tensor = field(compare=False)  # its embedding, of length one
+
+    @classmethod
+    def of_reference(
+        cls, forward: Forward, example: Tensor, settings: Settings, image: np.ndarray | None
+    ) -> Self:
+        readout = cls._readout(forward, example, settings, "an embedding")
+        if readout.width == 1:
+            raise UsageError("The model is not an embedding: it returns one number. Try `--task regress`.")
+        if image is None:
+            raise UsageError(
+                "An embedding is explained by its likeness to an image. Give one as --reference."
+            )
+        with torch.no_grad():
+            embedding = readout.logits(forward, torch.from_numpy(image)[None].to(example, copy=True))
+        return cls(readout, functional.normalize(embedding)[0].cpu())
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def run(self, forward: Forward, inputs: Tensor) -> Tensor:
+        """The norm is a constant, since the cosine's true gradient vanishes as two images become alike."""
+        embeddings = super().run(forward, inputs)
+        _hold_final_norm(embeddings)
+        embeddings = embeddings.to(self.reference.dtype)
+        length = embeddings.detach().norm(dim=1, keepdim=True).clamp_min(1e-12)
+        return (embeddings * self.reference.to(embeddings.device)).sum(1, keepdim=True) / length
+
+
+def _hold_final_norm(embeddings: Tensor) -> None:
+    """Many models end by dividing by the norm themselves."""
+    last = before_views(embeddings.grad_fn)
+    if last is not None and last.name().startswith("Div") and len(inputs_of(last)) == 2:
+        last.register_hook(lambda gradients, _: (gradients[0], gradients[1] * 0))

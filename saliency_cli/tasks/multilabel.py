@@ -1,0 +1,61 @@
+"""Multi-label classification: a logit for each finding, any number of which can hold."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+from torch import Tensor
+
+from saliency_cli.errors import UsageError
+from saliency_cli.inputs.groundtruth import Present
+from saliency_cli.models.calling import Forward
+from saliency_cli.models.outputs import find_readout
+from saliency_cli.settings import Settings
+from saliency_cli.targets import All, Mistakes, Target, Truth
+from saliency_cli.tasks.base import SURE, Answer, Prediction, Query, Subject
+from saliency_cli.tasks.classify import Classify
+from saliency_cli.tasks.subjects import subjects_of
+
+
+@dataclass(frozen=True)
+class Multilabel(Classify):
+    """Given one true class for each image, it is also judged as a classifier is."""
+
+    name: ClassVar[str] = "multilabel"
+    threshold: float | None = None
+
+    @classmethod
+    def of_findings(cls, forward: Forward, example: Tensor, settings: Settings) -> Self:
+        readout = find_readout(forward, example, settings.model_output)
+        if "softmax" in (readout.final_op or readout.probabilities or settings.head):
+            raise UsageError(
+                "The model is not multi-label: a softmax makes its classes compete. Leave out --task."
+            )
+        return cls(replace(readout, is_embedding=False), "sigmoid", threshold=settings.threshold)
+
+    @property
+    def classes(self) -> int:
+        return self.outputs
+
+    def _predict(self, query: Query, order: np.ndarray, chances: np.ndarray) -> Prediction:
+        ranked = [Answer(index, chances.item(index)) for index in order.tolist()]
+        count = int((chances > (SURE if self.threshold is None else self.threshold)).sum())
+        prediction = super()._predict(query, order, chances)._replace(answers=ranked[:count])
+        if not isinstance(query.truth, Present):
+            return prediction
+        true = set(query.truth.classes)
+        judged = [
+            it._replace(verdict="right" if it.class_index in true else "false") for it in ranked[:count]
+        ]
+        judged += [  # the surest miss first
+            it._replace(verdict="missed" if it.class_index in true else "absent")
+            for it in ranked[count:][::-1]
+        ]
+        return prediction._replace(judged=judged)
+
+    def _subjects(
+        self, target: Target, prediction: Prediction, order: np.ndarray, chances: np.ndarray
+    ) -> list[Subject]:
+        if isinstance(target, All | Mistakes) or (target == Truth() and prediction.judged is not None):
+            return subjects_of([target], prediction, ())
+        return super()._subjects(target, prediction, order, chances)

@@ -1,0 +1,48 @@
+"""From targets to the answers that they mean, for tasks that can give several answers about an image."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+
+from saliency_cli.targets import Class, Function, Rank, Target, answers_for, expanded
+from saliency_cli.tasks.base import Answer, Objective, Prediction, Subject
+from saliency_cli.tasks.function import FunctionObjective
+
+Column = Sequence[Subject | None]
+
+
+def subjects_of(
+    targets: Sequence[Target],
+    prediction: Prediction,
+    ranked: Sequence[Answer],
+    by_class: Mapping[int, Answer] | None = None,
+) -> list[Subject]:
+    """`ranked` begins with the prediction's answers. It may go on to less sure ones, as may `by_class`."""
+
+    def of(target: Target) -> Iterator[Subject]:
+        if isinstance(target, Rank | Function):
+            place = target.rank - 1 if isinstance(target, Rank) else 0
+            answers = list(ranked[place : place + 1])
+        elif isinstance(target, Class) and by_class and target.index in by_class:
+            answers = [by_class[target.index]]
+        else:
+            answers = answers_for(target, prediction.answers, prediction.judged)
+        return (Subject(*pair) for pair in zip_longest(expanded(target, len(answers)), answers))
+
+    return list({subject.target: subject for target in targets for subject in of(target)}.values())
+
+
+def objectives_of(
+    subjects: Sequence[Sequence[Subject]], make: Callable[[Column], Objective]
+) -> list[Objective]:
+    """From each image's subjects. A function has the same place among those of every image."""
+    return [
+        FunctionObjective(column[0].target, column)
+        if column[0] and isinstance(column[0].target, Function)
+        else make(column)
+        for column in zip_longest(*subjects)
+    ]
+
+
+def class_indices(column: Column) -> list[int]:
+    """Any class serves for a row that is dropped."""
+    return [subject.answer.class_index if subject and subject.answer else 0 for subject in column]
