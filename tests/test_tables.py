@@ -29,7 +29,7 @@ NAMED = list("ABCDEFGHIJKL")
 def read(tmp_path):
     """A table's lines are parted by " / "."""
 
-    def run(table, flags=("truth",), classes=ANIMALS, keys=RIGHT, below="", **settings):
+    def run(table, flags=("truth",), classes=ANIMALS, keys=RIGHT, below="", form="class", **settings):
         for key in keys:
             (path := tmp_path / "photos" / key).parent.mkdir(parents=True, exist_ok=True)
             Image.new("RGB", (200, 100)).save(path)
@@ -37,7 +37,7 @@ def read(tmp_path):
         path.write_bytes(table if isinstance(table, bytes) else table.replace(" / ", "\n").encode())
         given = dict.fromkeys(flags, "folders" if table == "folders" else path)
         settings = Settings(inputs=tmp_path / "photos" / below, **given, **settings)
-        return read_labels(settings, discover(settings), ClassIndex(classes))
+        return read_labels(settings, discover(settings), ClassIndex(classes), form)
 
     return run
 
@@ -176,7 +176,10 @@ def test_a_model_without_names_is_told_the_tables(read):
 )
 def test_several_labels_are_kept_apart(read, table):
     labels = read(table)
-    assert (labels.truth, labels.multi_label) == ({"a.jpg": 0, "b.jpg": 1}, {"c.jpg": (0, 2)})
+    assert labels.truth == {"a.jpg": 0, "b.jpg": 1} and "--task multilabel" in labels.warnings[-1]
+    for form in ("classes", "class or classes"):
+        shown = {key: truth.classes for key, truth in read(table, form=form).truth.items()}
+        assert shown == {"a.jpg": (0,), "b.jpg": (1,), "c.jpg": (0, 2)}
     [warning] = [warning for warning in labels.warnings if "Took" not in warning]
     assert "multi-label: 1 of 3 rows" in warning and labels.unlabelled == 1
     assert "multi-label" in read(table, limit=1).warnings[-1]

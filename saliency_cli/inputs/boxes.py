@@ -30,6 +30,7 @@ _PHOTOS_CHECKED = 200
 class TableBoxes(NamedTuple):
     columns: dict[str, Column]  # that they were taken from, by role
     boxes: Boxes
+    labels: dict[str, list[str]]  # box by box; empty text where the table gives none
 
 
 def objects_in(cell: str) -> list[tuple[str, list[str]]]:
@@ -43,8 +44,14 @@ def holds_objects(column: Column) -> bool:
     return bool(column.sample) and all(map(objects_in, column.sample))
 
 
-def read_boxes(about: ImageTable, given: Mapping[str, Column], found: Found, notes: list[str]) -> TableBoxes:
-    columns = _box_columns(about, given)
+def read_boxes(
+    about: ImageTable,
+    given: Mapping[str, Column],
+    found: Found,
+    notes: list[str],
+    label: Column | None = None,
+) -> TableBoxes:
+    columns = box_columns(about, given)
     if "objects" in columns:
         sample = [cell for text in columns["objects"].sample for _, box in objects_in(text) for cell in box]
     else:
@@ -52,10 +59,11 @@ def read_boxes(about: ImageTable, given: Mapping[str, Column], found: Found, not
     # Rounding takes some fractions past 1, so most of the values decide, and not the largest.
     numbers = [abs(float(cell.replace(",", "."))) for cell in sample if _is_plain_number(cell)]
     are_fractions = sum(0 < number <= 1.1 for number in numbers) > 0.6 * sum(map(bool, numbers))
-    rows = list(_box_cells(about, columns))
-    decimal_commas = not are_fractions and any("," in cell for _, _, cells in rows for cell in cells)
+    rows = list(_box_cells(about, columns, label))
+    decimal_commas = not are_fractions and any("," in cell for *_, cells in rows for cell in cells)
     boxes: Boxes = {}
-    for line, key, cells in rows:
+    labels: dict[str, list[str]] = {}
+    for line, key, name, cells in rows:
         plain = (cell.replace(",", ".") if are_fractions else cell.removesuffix("px") for cell in cells)
         try:
             left, top, right, bottom = (decimal_number(cell, decimal_commas) for cell in plain)
@@ -71,18 +79,19 @@ def read_boxes(about: ImageTable, given: Mapping[str, Column], found: Found, not
             )
             raise UsageError(f"line {line}: the box {', '.join(cells)} is empty. {remedy}")
         boxes.setdefault(key, []).append([left, top, right, bottom])
+        labels.setdefault(key, []).append(name)
     if are_fractions:
         notes.append("The boxes are taken as fractions of the upright photo's width and height.")
-        boxes = _in_pixels(boxes, found)
-    _check_against_photos(boxes, found, notes)
-    return TableBoxes(columns, boxes)
+        boxes = in_pixels(boxes, found)
+    check_against_photos(boxes, found, notes)
+    return TableBoxes(columns, boxes, labels)
 
 
 def _is_plain_number(cell: str) -> bool:
     return is_number(cell) and cell[0] not in "'\u2212"
 
 
-def _box_columns(about: ImageTable, given: Mapping[str, Column]) -> dict[str, Column]:
+def box_columns(about: ImageTable, given: Mapping[str, Column]) -> dict[str, Column]:
     table = about.table
     sides = {role: column for role, column in given.items() if role in {*CORNERS, *EXTENTS}}
     for titles in (CORNERS, EXTENTS):
@@ -96,19 +105,23 @@ def _box_columns(about: ImageTable, given: Mapping[str, Column]) -> dict[str, Co
     )
 
 
-def _box_cells(about: ImageTable, columns: dict[str, Column]) -> Iterator[tuple[int, str, list[str]]]:
-    for line, key, cells in about.rows(*columns.values()):
+def _box_cells(
+    about: ImageTable, columns: dict[str, Column], label: Column | None
+) -> Iterator[tuple[int, str, str, list[str]]]:
+    """The line, key, label and four cells of each box."""
+    for line, key, cells in about.rows(*columns.values(), *filter(None, [label])):
+        name = cells.pop() if label else ""
         if not any(cells):  # an image without an object
             continue
         if "objects" not in columns:
-            yield line, key, cells
+            yield line, key, name, cells
         elif objects := objects_in(cells[0]):
-            yield from ((line, key, box) for _, box in objects)
+            yield from ((line, key, own, box) for own, box in objects)
         else:
             raise UsageError(f"line {line}: give a label and four numbers for each object.")
 
 
-def _in_pixels(boxes: Boxes, found: Found) -> Boxes:
+def in_pixels(boxes: Boxes, found: Found) -> Boxes:
     """An unreadable photo loses its boxes here, and fails when its turn comes."""
     from saliency_cli.imaging.size import upright_size
 
@@ -119,7 +132,7 @@ def _in_pixels(boxes: Boxes, found: Found) -> Boxes:
     }
 
 
-def _check_against_photos(boxes: Boxes, found: Found, notes: list[str]) -> None:
+def check_against_photos(boxes: Boxes, found: Found, notes: list[str]) -> None:
     """A box that covers no pixel has no score, so the metrics would vanish without a word."""
     from saliency_cli.imaging.size import upright_size
 

@@ -88,8 +88,9 @@ class ClassIndex:
 
     @cached_property
     def unnamed(self) -> bool:
-        """Whether the names are mere stand-ins, such as "3", "class 3" or "LABEL_3"."""
-        return all(re.fullmatch(rf"(class|label)? ?{i}", _folded(name)) for i, name in enumerate(self.names))
+        """Whether the names are mere stand-ins, such as "3", "class 3", "output 3" or "LABEL_3"."""
+        names = enumerate(map(_folded, self.names))
+        return all(re.fullmatch(rf"(class|label|output)? ?{i}", name) for i, name in names)
 
     def named(self, text: str) -> int | None:
         found = self._whole.get(folded := _folded(text)) or self._synonyms.get(folded)

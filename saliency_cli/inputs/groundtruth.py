@@ -2,9 +2,10 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from saliency_cli.imaging.geometry import Box
+if TYPE_CHECKING:  # it brings NumPy and Pillow, which a rerun with nothing to do is spared
+    from saliency_cli.imaging.geometry import Box
 
 IGNORED = -1  # in a mask: a pixel that counts for no class
 
@@ -25,7 +26,7 @@ class Values:
 
 class TrueObject(NamedTuple):
     class_index: int
-    box: Box
+    box: "Box"
     is_crowd: bool = False  # many objects in one box: not a miss, and no detection in it is false
 
 

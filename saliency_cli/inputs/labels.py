@@ -1,76 +1,107 @@
-"""What is known about the images: their true classes, and the boxes around their objects."""
+"""What is known about the images: what is true of each, and the boxes around their objects."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from saliency_cli.catalog import TruthForm
 from saliency_cli.errors import UsageError, first_few
 from saliency_cli.inputs.boxes import CORNERS, EXTENTS, Boxes, holds_objects, read_boxes
 from saliency_cli.inputs.classes import ClassIndex
+from saliency_cli.inputs.coco import read_coco
 from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.folders import truth_from_folders
+from saliency_cli.inputs.groundtruth import GroundTruth
+from saliency_cli.inputs.maskfiles import find_masks
+from saliency_cli.inputs.multilabel import present_from_folders, read_class_or_classes, read_present
+from saliency_cli.inputs.objects import objects_by_category, read_objects
 from saliency_cli.inputs.rows import FILE_TITLES, ImageTable, match_table
+from saliency_cli.inputs.sources import Source, boxes_source, truth_source
 from saliency_cli.inputs.table import Column, Table, Titles, plain_title
 from saliency_cli.inputs.tablefiles import Expected, read_table
 from saliency_cli.inputs.textfiles import naming
 from saliency_cli.inputs.truth import LABEL_TITLES, is_label, read_truth
+from saliency_cli.inputs.values import read_values
+from saliency_cli.inputs.yolo import read_named_yolo, read_yolo
 from saliency_cli.settings import Settings
 
 _USUAL: Titles = {"file": FILE_TITLES, "label": LABEL_TITLES, **CORNERS}
+_LABEL_READERS = {
+    "class": read_truth,
+    "classes": read_present,
+    "class or classes": read_class_or_classes,
+    "values": read_values,
+}
+_NOUNS = {"values": "true value", "objects": "annotation", "masks": "mask"}
 
 
 @dataclass
 class Labels:
-    truth: dict[str, int] = field(default_factory=dict)  # by key
-    # A multi-label table's other images: those with several classes or, if it is one-hot, with none.
-    multi_label: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    truth: dict[str, GroundTruth] = field(default_factory=dict)  # by key
     boxes: Boxes = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    unmatched_rows: int = 0  # of the truth table
-    unlabelled: int = 0  # images without a single true class
+    unmatched_rows: int = 0  # of the truth table; or the files or entries that stand for rows
+    unlabelled: int = 0  # images without a truth
 
 
-def read_labels(settings: Settings, found: Found, classes: ClassIndex) -> Labels:
-    labels, truth_path = Labels(), _truth_path(settings.truth)
-    paths = list(dict.fromkeys(filter(None, (truth_path, settings.boxes))))  # one table may serve both flags
-    doubts: dict[Path, list[str]] = {path: [] for path in paths}
-    tables = {path: read_table(path, _expected(settings.columns, classes), doubts[path]) for path in paths}
+def read_labels(settings: Settings, found: Found, classes: ClassIndex, form: TruthForm = "class") -> Labels:
+    labels, truth_path = Labels(), Path(os.path.expanduser(settings.truth or ""))
+    source = truth_source(settings.truth, form) if settings.truth else None
+    box_source = boxes_source(settings.boxes) if settings.boxes else None
+    flags = ((truth_path, source), (settings.boxes, box_source))  # one table may serve both
+    doubts: dict[Path, list[str]] = {path: [] for path, kind in flags if path and kind == "table"}
+    tables = {path: read_table(path, _expected(settings.columns, classes), doubts[path]) for path in doubts}
     _check_columns(settings.columns, tables)
-    if settings.truth == "folders":
-        with naming("--truth folders", labels.warnings) as notes:
-            labels.truth = truth_from_folders(found, classes, notes)
+    set_aside: Collection[str] = ()
+    if source and source != "table":
+        with naming("--truth folders" if source == "folders" else truth_path, labels.warnings) as notes:
+            labels.truth, labels.unmatched_rows = _from_files(source, truth_path, found, classes, form, notes)
+    if settings.boxes and box_source != "table":
+        with naming(settings.boxes, labels.warnings) as notes:
+            labels.boxes = (read_coco if box_source == "coco" else read_yolo)(
+                settings.boxes, found, notes
+            ).boxes
     for path, table in tables.items():
         given = {role: column for role, name in settings.columns.items() if (column := table.find(name))}
         with naming(path, labels.warnings) as notes:
             notes += doubts[path]
             about = match_table(table, found, given)
             taken = {"file": [about.file]}
-            if path == truth_path:
-                truth = read_truth(about, given.get("label"), classes, notes)
-                labels.truth, labels.multi_label, taken["label"] = truth.single, truth.several, truth.columns
-                labels.unmatched_rows = about.unmatched
+            if source == "table" and path == truth_path:
+                read = (
+                    read_objects(about, given, found, classes, notes)
+                    if form == "objects"
+                    else _LABEL_READERS[form](about, given.get("label"), classes, notes)
+                )
+                labels.truth, labels.unmatched_rows, set_aside = read.truth, about.unmatched, read.set_aside
+                taken |= read.columns
             if path == settings.boxes:
-                columns, labels.boxes = read_boxes(about, given, found, notes)
+                columns, labels.boxes, _ = read_boxes(about, given, found, notes)
                 taken |= {role: [column] for role, column in columns.items()}
             notes[:0] = [*_what_was_taken(about, taken, given), *about.problems]
     if settings.truth:
         labels.unlabelled = len(found.keys) - len(labels.truth)
-        missing = (key for key in found.keys if key not in labels.truth and key not in labels.multi_label)
-        labels.warnings += _lacking("true class", missing, found)
+        missing = (key for key in found.keys if key not in labels.truth and key not in set_aside)
+        labels.warnings += _lacking(_NOUNS.get(form, "true class"), missing, found)
     if settings.boxes:
         labels.warnings += _lacking("box", (key for key in found.keys if key not in labels.boxes), found)
     return labels
 
 
-def _truth_path(truth: str | None) -> Path | None:
-    if not truth or truth == "folders":
-        return None
-    path = Path(os.path.expanduser(truth))
-    if os.path.isdir(path) or not (path.suffix or os.path.exists(path)):
-        raise UsageError(f"--truth takes the word 'folders' or a CSV file, not {truth!r}.")
-    return path
+def _from_files(
+    source: Source, path: Path, found: Found, classes: ClassIndex, form: TruthForm, notes: list[str]
+) -> tuple[dict[str, GroundTruth], int]:
+    """The truth that is in no table, and how many of its entries mean no image."""
+    if source == "folders":
+        if form == "classes":
+            return present_from_folders(found, classes, notes), 0
+        return {**truth_from_folders(found, classes, notes)}, 0
+    if source == "masks":
+        return find_masks(path, found, classes, notes)
+    annotations = read_coco(path, found, notes) if source == "coco" else read_named_yolo(path, found, notes)
+    return objects_by_category(annotations, classes, notes), annotations.unmatched
 
 
 def _expected(columns: Mapping[str, str], classes: ClassIndex) -> Expected:

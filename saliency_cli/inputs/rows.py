@@ -1,12 +1,14 @@
 """A table about the images: which of its columns names them, and which image each row is about."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from saliency_cli.errors import UsageError
 from saliency_cli.inputs.discover import Found
+from saliency_cli.inputs.groundtruth import GroundTruth
 from saliency_cli.inputs.matching import AMBIGUOUS, match_rows
 from saliency_cli.inputs.table import Column, Table
 from saliency_cli.inputs.textfiles import quoted
@@ -41,6 +43,12 @@ class ImageTable:
         for line, key, *cells in zip(self.table.lines, self.keys, *columns, strict=True):
             if key:
                 yield line, key, cells
+
+
+class TableTruth(NamedTuple):
+    columns: dict[str, list[Column]]  # that it was taken from, by role
+    truth: dict[str, GroundTruth]  # by key
+    set_aside: Collection[str] = ()  # images that it leaves out, and has given the reason for
 
 
 def match_table(table: Table, found: Found, given: Mapping[str, Column]) -> ImageTable:

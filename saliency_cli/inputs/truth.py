@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, compress, islice
 from operator import indexOf
@@ -13,8 +12,9 @@ from operator import indexOf
 from saliency_cli.errors import UsageError, first_few
 from saliency_cli.inputs.boxes import holds_objects, objects_in
 from saliency_cli.inputs.classes import ClassIndex
-from saliency_cli.inputs.rows import ImageTable, undecided
-from saliency_cli.inputs.table import Column
+from saliency_cli.inputs.groundtruth import GroundTruth
+from saliency_cli.inputs.rows import ImageTable, TableTruth, undecided
+from saliency_cli.inputs.table import Column, plain_title
 from saliency_cli.inputs.textfiles import is_number, quoted, whole_number
 from saliency_cli.inputs.vocabulary import class_indices, unnamed_advice
 
@@ -32,13 +32,12 @@ LABEL_TITLES = (
 )
 _MOST_LABELS = 200_000
 _PRESENT = {"true": True, "yes": True, "false": False, "no": False, "": False}
+_NOTHING = frozenset({"nofinding", "nofindings", "none", "nothing", "normal", "negative"})
 
 
-@dataclass
-class Truth:
-    columns: list[Column]  # that it was taken from
-    single: dict[str, int]
-    several: dict[str, tuple[int, ...]]
+def means_nothing(label: str, classes: ClassIndex) -> bool:
+    """Whether it says that an image shows none of the classes."""
+    return plain_title(label) in _NOTHING and not classes.has_name(label)
 
 
 def is_label(cell: str, classes: ClassIndex) -> bool:
@@ -64,10 +63,35 @@ def _labels_in(cell: str, classes: ClassIndex) -> tuple[str, ...]:
     return (cell,)
 
 
-def read_truth(about: ImageTable, given: Column | None, classes: ClassIndex, notes: list[str]) -> Truth:
-    columns = [given] if given else _label_columns(about, classes, notes)
+def read_truth(about: ImageTable, given: Column | None, classes: ClassIndex, notes: list[str]) -> TableTruth:
+    try:
+        columns = [given] if given else label_columns(about, classes, notes)
+        truth = _one_class_each(about, columns, classes, notes)
+    except UsageError:
+        suspects = [given] if given else about.table.titled(LABEL_TITLES) or about.others
+        notes += _of_quantities(suspects, classes)
+        raise
+    notes += _of_quantities(columns, classes)  # the ages 0 and 1 pass for classes
+    return truth
+
+
+def _of_quantities(columns: list[Column], classes: ClassIndex) -> list[str]:
+    """The remedy for a column of numbers, few of which are classes, where no column names classes."""
+    if any(classes.has_name(cell) for c in columns[:50] if not c.is_numeric for cell in set(c.sample)):
+        return []
+    for column in columns:
+        if column.is_numeric and not numbers_the_rows(column) and not are_flags([column]):
+            numbers = set(column.sample)
+            if 2 * sum(_may_be_class(number, classes) for number in numbers) < len(numbers):
+                return [f"If {column} holds quantities that the model predicts, add `--task regress`."]
+    return []
+
+
+def _one_class_each(
+    about: ImageTable, columns: list[Column], classes: ClassIndex, notes: list[str]
+) -> TableTruth:
     is_one_hot = len(columns) > 1
-    rows = _one_hot_labels(about, columns) if is_one_hot else _row_labels(columns[0], classes)
+    rows = one_hot_labels(about, columns) if is_one_hot else row_labels(columns[0], classes)
     labels = {column.title for column in columns} if is_one_hot else set(chain.from_iterable(set(rows)))
     selected = set(compress(rows, about.keys))
     if not (used := set(chain.from_iterable(selected))) and not is_one_hot:
@@ -81,22 +105,20 @@ def read_truth(about: ImageTable, given: Column | None, classes: ClassIndex, not
     several = {row for row in set(rows) if has_several(row)}
     apart = several | {()} if is_one_hot and several else several
     single = {row: meaning[0] for row, meaning in meanings.items() if meaning and row not in apart}
-    truth = Truth(
-        columns,
-        {key: single[row] for key, row in zip(about.keys, rows, strict=True) if key and row in single},
-        {key: meanings[row] for key, row in zip(about.keys, rows, strict=True) if key and row in apart}
-        if apart
-        else {},
-    )
-    if len(truth.single) + len(truth.several) < len(rows) - about.keys.count(None):
+    truth: dict[str, GroundTruth] = {
+        key: single[row] for key, row in zip(about.keys, rows, strict=True) if key and row in single
+    }
+    set_aside = {key for key, row in zip(about.keys, rows, strict=True) if key and row in apart}
+    if len(truth) + len(set_aside) < len(rows) - about.keys.count(None):
         _check_agreement(about, rows, meanings)
     if several:
         count, example = sum(row in several for row in rows), min(several)
         notes.append(
             f"The table is multi-label: {count:,} of {len(rows):,} rows have several classes, such as "
-            f"{quoted('|'.join(example))}. Their images have no single true class, and count in no accuracy."
+            f"{quoted('|'.join(example))}. Their images have no single true class, and count in no accuracy. "
+            "If the model gives each class a score of its own, add `--task multilabel`."
         )
-    return truth
+    return TableTruth({"label": columns}, truth, set_aside)
 
 
 def _check_agreement(
@@ -110,11 +132,11 @@ def _check_agreement(
             raise UsageError(
                 f"in lines {about.table.lines[earlier]} and {about.table.lines[place]}, {key} is both "
                 f"{quoted('|'.join(first))} and {quoted('|'.join(row))}. "
-                "Keep one label for each image, or write several in one cell as cat|fox."
+                "Keep one label for each image, or add `--task multilabel` or `--task detect`."
             )
 
 
-def _one_hot_labels(about: ImageTable, columns: list[Column]) -> list[tuple[str, ...]]:
+def one_hot_labels(about: ImageTable, columns: list[Column]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [()] * len(about.keys)
     joined = cache(lambda row, title: (*row, title))
     for column in columns:
@@ -127,7 +149,7 @@ def _one_hot_labels(about: ImageTable, columns: list[Column]) -> list[tuple[str,
     return rows
 
 
-def _row_labels(column: Column, classes: ClassIndex) -> list[tuple[str, ...]]:
+def row_labels(column: Column, classes: ClassIndex) -> list[tuple[str, ...]]:
     """Row by row. Equal rows share a tuple, since there may be millions."""
     cells: Iterable[str] = column
     if holds_objects(column):
@@ -147,16 +169,19 @@ def _is_present(cell: str) -> bool | None:
     return _PRESENT.get(plain)
 
 
-def _are_flags(columns: list[Column]) -> bool:
+def are_flags(columns: list[Column]) -> bool:
     """Most cells decide: a row of totals does no harm, and a slip is reported rather than passed over."""
     cells = Counter(chain.from_iterable(column.sample for column in columns))
     return 2 * sum(count for cell, count in cells.items() if _is_present(cell) is not None) > cells.total()
 
 
-def _label_columns(about: ImageTable, classes: ClassIndex, notes: list[str]) -> list[Column]:
+def label_columns(
+    about: ImageTable, classes: ClassIndex, notes: list[str], any_number: bool = False
+) -> list[Column]:
     """The column whose cells are classes, or the one-hot columns whose titles are.
 
     Small numbers fit any model, so they count only under a usual title, or where nothing else could be meant.
+    Where an image may show `any_number` of classes, "No Finding" is a label, and one column of flags will do.
     """
     table, others = about.table, [column for column in about.others if column.sample]
 
@@ -165,9 +190,11 @@ def _label_columns(about: ImageTable, classes: ClassIndex, notes: list[str]) -> 
         cells = column.sample
         if holds_objects(column):
             cells = [label for cell in cells for label, _ in objects_in(cell)]
-        return sum(count for cell, count in Counter(cells).items() if is_label(cell, classes)) / (
-            len(cells) or 1
-        )
+        counts = Counter(cells)
+        known = sum(count for cell, count in counts.items() if is_label(cell, classes))
+        if known and any_number:
+            known += sum(count for cell, count in counts.items() if means_nothing(cell, classes))
+        return known / (len(cells) or 1)
 
     titled = [column for column in table.titled(LABEL_TITLES) if column is not about.file]
     if usable := [column for column in titled if fit(column)]:
@@ -175,11 +202,11 @@ def _label_columns(about: ImageTable, classes: ClassIndex, notes: list[str]) -> 
     fitting = [column for column in others if fit(column) >= 0.5]
     names = [column for column in fitting if 2 * sum(map(is_number, column.sample)) < len(column.sample)]
     one_hot = [column for column in about.others if column.title and _may_be_class(column.title, classes)]
-    if not names and len(one_hot) > 1 and _are_flags(one_hot):
+    if not names and len(one_hot) > (0 if any_number else 1) and are_flags(one_hot):
         return one_hot
     if not names and titled:
         return titled[:1]
-    flags = [column for column in others if column.title and _are_flags([column])]
+    flags = [column for column in others if column.title and are_flags([column])]
     if not names and classes.unnamed and len(flags) == len(classes.names):
         advice = unnamed_advice([column.title for column in flags], "the columns' order")
         raise UsageError(f"the table has a column for each of the model's outputs. {advice}")
@@ -190,7 +217,7 @@ def _label_columns(about: ImageTable, classes: ClassIndex, notes: list[str]) -> 
             for c in others
             if not c.is_numeric and 1 < len(c.distinct(len(classes.names))) <= len(classes.names)
         ]
-        numbers = [column for column in fitting if not _numbers_the_rows(column)]
+        numbers = [column for column in fitting if not numbers_the_rows(column)]
         rivals = list(dict.fromkeys(numbers + few)) or others
     if not rivals:
         raise UsageError(f"it has no column of labels. {table.overview()} Add one, as in a.jpg,cat")
@@ -234,7 +261,7 @@ def _same_classes(one: Column, other: Column, classes: ClassIndex) -> bool:
     return False
 
 
-def _numbers_the_rows(column: Column) -> bool:
+def numbers_the_rows(column: Column) -> bool:
     """As pandas does, in a first column without a title."""
     return (
         column.number == 1 and not column.title and all(cell == str(row) for row, cell in enumerate(column))
