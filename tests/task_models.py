@@ -1,4 +1,4 @@
-"""Tiny models of each task, for pictures of coloured squares on grey (runs.plant). Their answers are known."""
+"""Tiny models of each task, for pictures of coloured squares on grey (runs.plant)."""
 
 import torch
 from torch import nn
@@ -56,7 +56,9 @@ class Squares(nn.Module):
     def forward(self, x):
         logits = self.logits(x)
         # A slight slope breaks the ties between the cells of a flat top.
-        sloped = logits.detach() + 1e-4 * torch.arange(logits[0, 0].numel(), device=x.device).view(logits.shape[2:])
+        sloped = logits.detach() + 1e-4 * torch.arange(logits[0, 0].numel(), device=x.device).view(
+            logits.shape[2:]
+        )
         is_peak = (functional.max_pool2d(sloped, 3, 1, 1) == sloped) & (logits > -0.3 * self.gain)
         found = []
         for scores, peaks in zip(logits.sigmoid(), is_peak, strict=True):

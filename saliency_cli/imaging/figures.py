@@ -40,7 +40,9 @@ def _png(figure: Figure, dpi: int) -> bytes:
     return file.getvalue()
 
 
-def panel(canvas: Canvas, name: str, heading: str, tiles: Sequence[Tile], outline: Outline | None = None) -> bytes:
+def panel(
+    canvas: Canvas, name: str, heading: str, tiles: Sequence[Tile], outline: Outline | None = None
+) -> bytes:
     """The photo, then each map with a colour bar in its raw units."""
     rows = math.ceil((len(tiles) + 1) / _MOST_COLUMNS)
     columns = math.ceil((len(tiles) + 1) / rows)

@@ -109,8 +109,8 @@ class Settings(BaseModel):
         "Statistics", "X", "Decay, per image, of the gradient's moving average.")] = 0.9
 
     truth: Annotated[v.Text | None, About(
-        "Evaluation", "folders|PATH", "The parent folders, a table with file,label, COCO JSON, or a folder of "
-        "YOLO files or masks.")] = None
+        "Evaluation", "folders|PATH", "The parent folders, a table, COCO JSON, or a folder of YOLO files "
+        "or masks.")] = None
     boxes: Annotated[v.Location | None, About(
         "Evaluation", "CSV", "Object boxes: a CSV with file,left,top,right,bottom.")] = None
     columns: Annotated[v.Columns, About("Evaluation", "ROLE=TITLE",

@@ -98,32 +98,8 @@ class Objective(Protocol):
         """One image's objective, which scores any number of perturbed copies of that image."""
 
 
-class Task(Protocol):
-    name: ClassVar[str]  # in kinds.TASKS
-
-    @property
-    def head(self) -> str:
-        """How outputs become answers, for the model's card."""
-
-    @property
-    def outputs(self) -> int:
-        """0 if the model does not show how many."""
-
-    @property
-    def notes(self) -> Sequence[str]:
-        """What had to be assumed."""
-
-    def run(self, forward: Callable[["Tensor"], Any], inputs: "Tensor") -> "Tensor":
-        """The model's outputs, as one tensor with a row per input."""
-
-    def interpret(
-        self, outputs: "Tensor", queries: Sequence[Query], size: Sequence[int]
-    ) -> tuple[list[Prediction], Sequence[Objective]]:
-        """Each image's prediction; and the objective of everyone's first subject, of their second..."""
-
-    @property
-    def classes(self) -> int:
-        return self.outputs
+class Usual(Protocol):
+    """What holds for a task unless it says otherwise."""
 
     @property
     def output(self) -> str | None:
@@ -142,3 +118,30 @@ class Task(Protocol):
     def layers(self, survey: "Survey") -> "Selection | None":
         """What `--layer auto` means, unless that is the last layer with a grid."""
         return None
+
+
+class Task(Usual, Protocol):
+    name: ClassVar[str]  # in kinds.TASKS
+
+    @property
+    def head(self) -> str:
+        """How outputs become answers, for the model's card."""
+
+    @property
+    def outputs(self) -> int:
+        """0 if the model does not show how many."""
+
+    @property
+    def classes(self) -> int: ...
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What had to be assumed."""
+
+    def run(self, forward: Callable[["Tensor"], Any], inputs: "Tensor") -> "Tensor":
+        """The model's outputs, as one tensor with a row per input."""
+
+    def interpret(
+        self, outputs: "Tensor", queries: Sequence[Query], size: Sequence[int]
+    ) -> tuple[list[Prediction], Sequence[Objective]]:
+        """Each image's prediction; and the objective of everyone's first subject, of their second..."""

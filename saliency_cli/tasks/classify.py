@@ -12,14 +12,14 @@ from saliency_cli.errors import UsageError, warn
 from saliency_cli.models.calling import Forward
 from saliency_cli.models.outputs import Readout, find_readout
 from saliency_cli.targets import Class, Contrast, Function, Rank, Target, Truth
-from saliency_cli.tasks.base import Answer, Objective, Prediction, Query, Subject, Task
+from saliency_cli.tasks.base import Answer, Objective, Prediction, Query, Subject, Usual
 from saliency_cli.tasks.subjects import Column, class_indices, objectives_of
 
 _TOP_LISTED = 5
 
 
 @dataclass(frozen=True)
-class Classify(Task):
+class Classify(Usual):
     name: ClassVar[str] = "classify"
     readout: Readout
     head: Literal["softmax", "sigmoid"]

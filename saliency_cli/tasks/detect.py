@@ -19,7 +19,7 @@ from saliency_cli.models.detections import Candidates
 from saliency_cli.models.survey import Survey
 from saliency_cli.settings import Settings
 from saliency_cli.targets import Function
-from saliency_cli.tasks.base import SURE, Answer, Objective, Prediction, Query, Subject, Task
+from saliency_cli.tasks.base import SURE, Answer, Objective, Prediction, Query, Subject, Usual
 from saliency_cli.tasks.subjects import Column, objectives_of, subjects_of
 
 _MATCH = 0.5  # the IoU at which a detection is of a true object
@@ -29,7 +29,7 @@ _GONE = -7.0  # the logit of a detection that a perturbed image no longer has
 
 
 @dataclass(frozen=True)
-class Detect(Task):
+class Detect(Usual):
     name: ClassVar[str] = "detect"
     head: str
     outputs: int
@@ -50,6 +50,10 @@ class Detect(Task):
         guess = "Assumed that the last logit means no object. If each has a sigmoid, give `--head sigmoid`."
         notes = (guess,) if labels is None and settings.head == "auto" else ()
         return cls(head, width - (head == "softmax"), 0.0, settings.threshold, notes)
+
+    @property
+    def classes(self) -> int:
+        return self.outputs
 
     def run(self, forward: Forward, inputs: Tensor) -> Tensor:
         return detections.candidates(forward(inputs), inputs, self.head).packed()

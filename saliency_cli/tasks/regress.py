@@ -12,12 +12,12 @@ from saliency_cli.inputs.groundtruth import Values
 from saliency_cli.models.calling import Forward
 from saliency_cli.models.outputs import Readout, find_readout
 from saliency_cli.settings import Settings
-from saliency_cli.tasks.base import Answer, Objective, Prediction, Query, Task
+from saliency_cli.tasks.base import Answer, Objective, Prediction, Query, Usual
 from saliency_cli.tasks.subjects import Column, class_indices, objectives_of, subjects_of
 
 
 @dataclass(frozen=True)
-class Regress(Task):
+class Regress(Usual):
     name: ClassVar[str] = "regress"
     head: ClassVar[str] = "values"
     notes: ClassVar[tuple[str, ...]] = ()
@@ -42,6 +42,10 @@ class Regress(Task):
     @property
     def outputs(self) -> int:
         return self.readout.width
+
+    @property
+    def classes(self) -> int:
+        return self.outputs
 
     def run(self, forward: Forward, inputs: Tensor) -> Tensor:
         return self.readout.logits(forward, inputs)

@@ -17,14 +17,14 @@ from saliency_cli.models.dense import bottleneck
 from saliency_cli.models.outputs import Readout, find_readout
 from saliency_cli.models.survey import Survey
 from saliency_cli.settings import Settings
-from saliency_cli.tasks.base import SURE, Answer, Objective, Prediction, Query, Subject, Task
+from saliency_cli.tasks.base import SURE, Answer, Objective, Prediction, Query, Subject, Usual
 from saliency_cli.tasks.subjects import Column, class_indices, objectives_of, subjects_of
 
 _BACKGROUND = re.compile(r"[\W_]*(background|bg|unlabell?ed|void|none|nothing)[\W_]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Segment(Task):
+class Segment(Usual):
     name: ClassVar[str] = "segment"
     readout: Readout
     head: str
