@@ -18,7 +18,7 @@ from PIL import Image
 from scipy import stats
 
 from report_folders import HandMadeRun, spot
-from runs import model_flags, plant_many
+from runs import MODELS, model_flags, plant, plant_many
 from saliency_cli.analysis.map_pairs import moved
 from saliency_cli.store.findings import Finding, Findings
 from saliency_cli.store.manifest import Manifest
@@ -28,10 +28,10 @@ ANTS, BEES, WASPS = range(3)
 
 
 class Run(HandMadeRun):
-    def __init__(self, root, classes=("ants", "bees", "wasps"), task="classify", **settings):
-        super().__init__(root, classes, **settings)
+    def __init__(self, root, classes=("ants", "bees", "wasps"), **card):
+        super().__init__(root, classes)
         file = RunFile.require(self.folder)
-        dataclasses.replace(file, card=file.card.model_copy(update={"task": task})).write(self.folder)
+        dataclasses.replace(file, card=file.card.model_copy(update=card)).write(self.folder)
 
     def add(self, key, *facts, like=None, **fields):
         """Each name has a photo of its own, unless it is `like` another."""
@@ -298,6 +298,21 @@ def test_a_detection_is_compared_with_the_same_object(compare, tmp_path):
     assert "(unjudged). Give both the same --truth" in compare.warnings
 
 
+def test_a_detector_without_names_is_paired_by_position(compare, tmp_path):
+    old, new = Run(tmp_path / "old", task="detect"), Run(tmp_path / "new", task="detect")
+    file = RunFile.require(old.folder)
+    dataclasses.replace(file, card=file.card.model_copy(update={"classes": []})).write(old.folder)
+    for run in (old, new):
+        run.add("a", None, BEES)
+    assert compare(old, new)["same"] == 1 and "class 1 = bees" in compare.warnings
+
+
+def test_likeness_to_two_images_is_not_compared(saliency, tmp_path):
+    old, new = (Run(tmp_path / name, task="embed", reference=name) for name in ("old", "new"))
+    done = saliency("compare", old.out, new.out, "-o", tmp_path / "c")
+    assert done.code == 2 and "the same --reference" in done.err
+
+
 def contents(folder):
     return {
         path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")
@@ -369,3 +384,35 @@ def test_the_page_alone_fits_a_phone_and_names_stay_text(old, new, compare, tmp_
         assert page.evaluate("document.documentElement.scrollWidth") == 390 and requests == [sent.as_uri()]
         assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [120] * 4
         assert page.inner_text("#mended h3") == name and name in page.inner_text("#groups")
+
+
+@pytest.mark.parametrize(
+    ("model", "task", "columns", "cells", "measure"),
+    [
+        ("Amounts", "regress", "red", "4", "mean error"),
+        ("Findings", "multilabel", "label", "red", "share wrong"),
+        ("Squares", "detect", "label,left,top,right,bottom", "red,22,12,38,28", "share wrong"),
+    ],
+)
+def test_real_runs_of_other_tasks(saliency, tmp_path, model, task, columns, cells, measure):
+    """With --bgr the earlier run takes red for blue, so the later one mends both photos."""
+    for number in range(2):
+        plant(tmp_path / f"in/{number}.png", size=(64, 64), side=16 + 2 * number)
+    (table := tmp_path / "t.csv").write_text(f"file,class,{columns}\n0.png,0,{cells}\n1.png,1,{cells}\n")
+    flags = [
+        "run",
+        tmp_path / "in",
+        *model_flags(),
+        "--model",
+        f"py:{MODELS.with_name('task_models.py')}:{model}",
+    ]
+    flags += ["--task", task, "--json"]
+    truth = ["--truth", table, "--group", "class"]
+    earlier = saliency(*flags, *truth, "--bgr", "-o", tmp_path / "a")
+    assert json.loads(earlier.out)["groups"]["measure"] == measure, earlier.err
+    assert saliency(*flags, *truth * (task == "detect"), "-o", tmp_path / "b").code == 0
+    summary = json.loads(
+        saliency("compare", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "c", "--json").out
+    )
+    assert (summary["measure"], summary["mended"]) == (measure, 2)
+    assert {(row["name"], row["mended"]) for row in summary["groups"]["rows"]} == {("0", 1), ("1", 1)}

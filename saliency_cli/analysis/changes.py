@@ -59,12 +59,7 @@ class Join:
 
     def __init__(self, before: SavedRun, after: SavedRun) -> None:
         self.before, self.after = before, after
-        old_task, new_task = before.file.card.task, after.file.card.task
-        if old_task != new_task:
-            raise UsageError(
-                f"The task of {before.folder.root} is {old_task}, and that of {after.folder.root} is "
-                f"{new_task}. Compare two runs of one task."
-            )
+        _require_one_task(before, after)
         self._old, self._new = _by_content(before), _by_content(after)
         self.shared = [content for content in self._new if content in self._old]
         if not self.shared:
@@ -192,6 +187,20 @@ class Join:
 
     def _doubt(self, doubt: str, result: Result) -> None:
         self._doubts[doubt].append(result.image)
+
+
+def _require_one_task(before: SavedRun, after: SavedRun) -> None:
+    old, new = before.file.card, after.file.card
+    if old.task != new.task:
+        raise UsageError(
+            f"The task of {before.folder.root} is {old.task}, and that of {after.folder.root} is "
+            f"{new.task}. Compare two runs of one task."
+        )
+    # The digest is of the model's input, so under other preprocessing only the file's name can tell.
+    if old.reference != new.reference and (
+        old.preprocessing == new.preprocessing or old.classes != new.classes
+    ):
+        raise UsageError("The runs explain the likeness to different images. Give both the same --reference.")
 
 
 def _by_content(run: SavedRun) -> dict[str, list[_Copy]]:

@@ -26,6 +26,7 @@ class ClassPairs:
     @classmethod
     def of(cls, before: ModelCard, after: ModelCard, truths: Votes, predictions: Votes) -> Self:
         """By name; then by the labels of the same images; then by position, unless the answers deny it."""
+        before, after = _counted(before, after), _counted(after, before)
         pairs = cls(before, after)
         if pairs.are_same:
             return pairs
@@ -73,6 +74,13 @@ class ClassPairs:
                 taken.append(f"{self.before.label(old)} = {self.after.label(new)}")
         if taken and guessed:
             self.notes.append(f"Classes with other names were paired {guessed}: {first_few(taken, 3)}.")
+
+
+def _counted(card: ModelCard, other: ModelCard) -> ModelCard:
+    """A detector that does not say how many classes it has is taken to have as many as the other."""
+    return card.model_copy(
+        update={"classes": card.classes or list(map(card.label, range(len(other.classes))))}
+    )
 
 
 def _by_name(before: list[str], after: list[str]) -> Iterator[tuple[int, int]]:

@@ -134,11 +134,14 @@ class Comparison:
     @property
     def conclusion(self) -> str:
         if self.overall is None:
-            return (
-                f"{self.outcomes[Outcome.CHANGED]:,} of {counted(len(self.changes), 'image')} got another "
-                "answer. With --truth in a run, this would say which are better."
+            changed = f"{self.outcomes[Outcome.CHANGED]:,} of {counted(len(self.changes), 'image')}"
+            hint = (
+                ""
+                if self.join.after.file.card.reference
+                else " With --truth, this would say which are better."
             )
-        _, _, _, mended, broken, p_value = self.overall
+            return f"{changed} got another answer.{hint}"
+        mended, broken, p_value = self.overall.mended, self.overall.broken, self.overall.p_value
         counts = f"{mended:,} {self.word(Outcome.MENDED)}, {broken:,} {self.word(Outcome.BROKEN)}"
         if not mended + broken:
             return f"{counts}."

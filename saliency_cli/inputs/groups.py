@@ -4,6 +4,7 @@ import unicodedata
 from dataclasses import replace
 from functools import cache
 
+from saliency_cli.catalog import TruthForm
 from saliency_cli.errors import UsageError
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.inputs.rows import ImageTable, undecided
@@ -42,7 +43,7 @@ def read_groups(about: ImageTable, column: Column, notes: list[str]) -> dict[str
     return {key: shared(name) for key, (_, name) in firsts.items()}
 
 
-def beside_group(about: ImageTable, group: Column, classes: ClassIndex) -> ImageTable:
+def beside_group(about: ImageTable, group: Column, classes: ClassIndex, form: TruthForm) -> ImageTable:
     """The table in which to look for the label: without the group's column, unless that plainly is it."""
 
     def claim(column: Column) -> int:
@@ -50,6 +51,8 @@ def beside_group(about: ImageTable, group: Column, classes: ClassIndex) -> Image
         labels = [cell for cell in cells if is_label(cell, classes)]
         if title in _SURE_TITLES:
             return _SURELY
+        if form == "values":
+            return _FITS if column.is_numeric else _NO_CLAIM
         if labels and 2 * sum(not is_number(cell) for cell in labels) >= len(cells):
             return _NAMES_CLASSES
         if title in LABEL_TITLES and labels:

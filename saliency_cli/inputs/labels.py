@@ -78,7 +78,7 @@ def read_labels(settings: Settings, found: Found, classes: ClassIndex, form: Tru
                 if settings.group:
                     group = group_column(table, settings.group)
                     labels.groups = read_groups(about, group, notes)
-                    about = about if "label" in given else beside_group(about, group, classes)
+                    about = about if "label" in given else beside_group(about, group, classes, form)
                 read = (
                     read_objects(about, given, found, classes, notes)
                     if form == "objects"
