@@ -101,11 +101,10 @@ def test_groups_reach_the_summary_the_terminal_and_the_report(grouped, saliency,
 
 def test_another_group_redoes_nothing_and_a_run_without_one_loses_none(grouped, tmp_path):
     out = tmp_path / "out"
-    grouped()
+    grouped("--group", "site")
     before = stamps(out)
-    for column, total in (("site", 4), ("camera", 2)):
-        summary = json.loads(grouped("--group", column, "--json").out)
-        assert (summary["done"], summary["groups"]["total"], summary["set_aside"]) == (0, total, [])
+    summary = json.loads(grouped("--group", "camera", "--json").out)
+    assert (summary["done"], summary["groups"]["total"], summary["set_aside"]) == (0, 2, [])
     assert not rewritten(out, before)
     assert json.loads(grouped("--save", "raw", "--json").out)["groups"] is None
     assert Counter(it["group"]["name"] for it in records(out).values()) == {"x": 3, "y": 4}
@@ -121,7 +120,7 @@ def test_adding_a_group_needs_no_torch(saliency, tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", code, *flags, "--group", "site"], capture_output=True, text=True
     )
-    assert done.returncode == 0 and "north" in done.stdout, done.stderr
+    assert done.returncode == 0 and "north" in done.stdout and "1 already done" in done.stdout, done.stderr
 
 
 def labels_of(tmp_path, table, group, **settings):

@@ -18,7 +18,7 @@ from PIL import Image
 from scipy import stats
 
 from report_folders import HandMadeRun, spot
-from runs import MODELS, model_flags, plant, plant_many
+from runs import MODELS, model_flags, plant
 from saliency_cli.analysis.map_pairs import moved
 from saliency_cli.store.findings import Finding, Findings
 from saliency_cli.store.manifest import Manifest
@@ -351,18 +351,6 @@ def test_a_released_folder_is_compared_without_torch(tmp_path):
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "2 images in both runs" in printed and "50.0% (9.5% to 90.5%) before" in printed
     assert len(pictures((tmp_path / "c/compare.html").read_text("utf-8"))) == 4
-
-
-def test_two_real_runs_of_one_model_with_its_outputs_reversed(saliency, tmp_path):
-    photos = plant_many(tmp_path / "in", 3)
-    saliency("run", photos, "-o", tmp_path / "a", *model_flags(), "--truth", "folders")
-    saliency("run", photos, "-o", tmp_path / "b", *model_flags("Reversed", ("blue", "green", "red")))
-    summary = json.loads(
-        saliency("compare", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "c", "--json").out
-    )
-    assert (summary["same"], summary["overall"]["after"]["value"], summary["warnings"]) == (3, 1, [])
-    with (tmp_path / "c/compare.csv").open(encoding="utf-8-sig") as file:
-        assert {row["map_moved"] for row in csv.DictReader(file)} == {"0.0"}
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from saliency_cli.errors import UsageError, first_few
@@ -48,7 +49,7 @@ class ClassPairs:
                 pairs.notes.append(f"Only the {when} run has the classes {first_few(alone)}. {remedy}")
         return pairs
 
-    @property
+    @cached_property
     def are_same(self) -> bool:
         return self.before.classes == self.after.classes
 
