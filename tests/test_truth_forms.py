@@ -278,7 +278,8 @@ def test_a_mask_lies_as_the_photo_does(seen, fit, side):
     placement = place((47, 31), how)
     expected = model_input(Image.fromarray(INDICES), placement, how)[..., 0].astype(np.int16)
     expected[expected == 255] = IGNORED
-    assert (result := seen(INDICES, placement=placement)).dtype == np.int16
+    result = seen(INDICES, placement=placement)
+    assert result.dtype == np.int16
     np.testing.assert_array_equal(result, expected)
     np.testing.assert_array_equal(seen(INDICES.repeat(2, 0).repeat(2, 1), placement=placement), expected)
     turned = replace(placement, mirrored=(True, False), transposed=True)
