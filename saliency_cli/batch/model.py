@@ -12,7 +12,7 @@ from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.prepared import PreparedModel
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import blaming_the_model, warn
-from saliency_cli.imaging.geometry import Preprocessing
+from saliency_cli.imaging.geometry import Preprocessing, place
 from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.load import LoadedModel, load_model
@@ -23,6 +23,8 @@ from saliency_cli.store.card import Auto, CardLayer, ModelCard
 from saliency_cli.store.runfile import RunFile
 from saliency_cli.tasks.base import Hints
 from saliency_cli.tasks.kinds import TASKS
+
+_USUAL_PHOTO = (640, 480)
 
 
 def load(settings: Settings, recorded: RunFile | None = None) -> LoadedModel:
@@ -135,7 +137,9 @@ def card_of(name: str, settings: Settings, loaded: LoadedModel, engine: Engine) 
         reference=None if loaded.reference is None else hashlib.sha256(loaded.reference.data).hexdigest(),
         head=task.head,
         outputs=task.outputs,
-        layers=[_card_layer(layer, engine.model.selection.are_branches) for layer in engine.model.layers],
+        layers=[
+            _card_layer(layer, engine.model.selection.are_branches, how) for layer in engine.model.layers
+        ],
         fingerprint=engine.model.survey.fingerprint,
         auto=Auto(**engine.model.choice._asdict()),
         notes=[*loaded.notes, *filter(None, [note]), *_notes(engine.model, loaded)],
@@ -146,9 +150,11 @@ def card_of(name: str, settings: Settings, loaded: LoadedModel, engine: Engine) 
     )
 
 
-def _card_layer(layer: Layer, is_branch: bool) -> CardLayer:
+def _card_layer(layer: Layer, is_branch: bool, how: Preprocessing) -> CardLayer:
     if not (layout := layer.layout):
         return CardLayer(name=layer.name, grid=None, channels=None)
+    if how.longest:  # the grid then follows the photo, and that of the dry runs would mislead
+        layout = layout.at(place(_USUAL_PHOTO, how).scaled[::-1], how.input_size)
     return CardLayer(
         name=layer.name,
         grid=list(layout.grid),

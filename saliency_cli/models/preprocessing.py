@@ -13,7 +13,7 @@ from saliency_cli.settings import Settings
 
 IMAGENET = Preprocessing((224, 224), (256,), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 CIFAR = Preprocessing((32, 32), (32,), (0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616))
-_DRY_RUN = (256, 320)  # not square, so that no other count of tokens passes for a grid
+_DRY_RUN = (192, 256)  # not square, so that no other count of tokens passes for a grid
 
 
 def whole_photo(how: Preprocessing, shorter: int | None, longest: int) -> Preprocessing:
