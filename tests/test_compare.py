@@ -251,7 +251,9 @@ def test_whether_a_findings_mistakes_are_gone(old, compare, tmp_path):
     Findings(findings=found).write(old.folder)
     fates = [(it["mistakes"], it["mended"], it["unchanged"]) for it in compare(old, new)["findings"]]
     assert fates == [(4, 2, 1), (2, 2, 0), (0, 0, 0)]
-    assert "Not gone: 2 of 4 mistakes mended, 1 still taken for bees, 1 wrong in another way." in compare.page
+    assert (
+        "Partly gone: 2 of 4 mistakes mended, 1 still taken for bees, 1 wrong in another way." in compare.page
+    )
     assert "Gone: 2 of 2 mistakes mended." in compare.page
 
     (old.out / "findings.json").write_text("{")

@@ -66,7 +66,7 @@ class Fate(NamedTuple):
         other = self.mistakes - self.mended - self.unchanged
         left = {f"still taken for {self.finding.label}": self.unchanged, "wrong in another way": other}
         rest = ", ".join(f"{count:,} {how}" for how, count in left.items() if count)
-        return f"Not gone: {self.mended:,} of {mistakes} mended, {rest}."
+        return f"{'Partly' if self.mended else 'Not'} gone: {self.mended:,} of {mistakes} mended, {rest}."
 
 
 @dataclass(frozen=True)
