@@ -1,4 +1,4 @@
-"""See where an image classifier looks."""
+"""See where an image model looks."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -127,7 +127,8 @@ def test_signals_and_volumes_get_maps_of_their_own_rank(convolution, size):
     methods = FOR_ANY_CNN
     maps = explainer(seeded(make), "1").explain(images(2, size, 2), methods, options=QUICK)
     for method in set(methods) - {"random"}:
-        expected = tuple(side // 2 for side in size) if METHODS[method].is_cam else size
+        is_of_the_layer = METHODS[method].is_cam or method == "gradxact"
+        expected = tuple(side // 2 for side in size) if is_of_the_layer else size
         assert maps[method].shape == (2, *expected) and maps[method].isfinite().all()
 
 

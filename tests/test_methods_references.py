@@ -44,12 +44,25 @@ def from_pgc(kind, layer):
         ("xgradcam", pgc.XGradCAM),
         ("hirescam", pgc.HiResCAM),
         ("layercam", pgc.LayerCAM),
+        ("gradcamelementwise", pgc.GradCAMElementWise),
         ("scorecam", pgc.ScoreCAM),
         ("ablationcam", pgc.AblationCAM),
     ],
 )
 def test_cams_equal_pytorch_grad_cams(method, kind, layer):
     assert_same(ours(method, layer), from_pgc(kind, layer).relu())
+
+
+def test_gradxact_equals_captums():
+    model = resnet()
+    theirs = attr.LayerGradientXActivation(model, model.middle).attribute(images(), TARGETS)
+    assert_same(ours("gradxact"), theirs.detach().sum(1))
+
+
+def test_signedlibra_is_libra_before_it_is_cut_at_zero():
+    maps = explainer(vit(), "auto").explain(images(3, (24, 24)), "libra,signedlibra", options={"libra.scratch": 0})
+    assert maps["signedlibra"].min() < 0
+    assert_same(maps["signedlibra"].relu(), maps["libra"])
 
 
 @at_two_depths

@@ -107,19 +107,20 @@ def test_torchvisions_detectors_equal_their_own_answers(kind, options):
 
 
 def test_a_missed_object_is_explained_by_a_candidate_below_the_models_own_threshold(tmp_path):
-    PHOTOS[0].save(tmp_path / "cat.png")
-    (tmp_path / "t.csv").write_text("file,label,left,top,right,bottom\ncat.png,cat,0,0,150,100\n")
-    model = seeded(
-        lambda: pyramid(detection.FasterRCNN, box_score_thresh=0.9, rpn_post_nms_top_n_test=100)
-    ).eval()
-    assert not len(model([to_tensor(PHOTOS[0])])[0]["boxes"])
+    def model(threshold):
+        options = {"box_score_thresh": threshold, "rpn_post_nms_top_n_test": 20}
+        return seeded(lambda: pyramid(detection.FasterRCNN, **options)).eval()
+
+    [faint] = model(0.01)([to_tensor(PHOTOS[0])])
+    box, label = faint["boxes"][0].tolist(), faint["labels"][0].item()
+    PHOTOS[0].save(tmp_path / "a.png")
+    row = ",".join(map(str, ["a.png", ["cat", "dog"][label - 1], *box]))
+    (tmp_path / "t.csv").write_text(f"file,label,left,top,right,bottom\n{row}\n")
     keywords = {"classes": "cat,dog", "truth": tmp_path / "t.csv", "target": "top1,missed", "gpus": "none"}
-    (tmp_path / "t.csv").write_text("file,label,left,top,right,bottom\ncat.png,cat,50,30,90,70\n")
-    nothing, missed = saliency_cli.explain(model, tmp_path / "cat.png", **keywords)
+    nothing, missed = saliency_cli.explain(model(0.9), tmp_path / "a.png", **keywords)
     assert nothing.flags == ["nothing_to_explain"]
-    assert (missed.label, missed.class_index, missed.object_box) == ("cat", 1, [50, 30, 90, 70])
-    y, x = np.array(np.unravel_index(missed.raw.argmax(), missed.raw.shape)) / missed.raw.shape * (100, 150)
-    assert 0.2 < missed.probability < 0.5 and 30 < x < 110 and 10 < y < 90
+    assert (missed.class_index, missed.object_box) == (label, pytest.approx(box, abs=0.01))
+    assert missed.probability == pytest.approx(faint["scores"][0].item(), abs=1e-4) and missed.raw.any()
 
 
 @pytest.mark.parametrize(

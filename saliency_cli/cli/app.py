@@ -48,7 +48,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """See where an image classifier looks."""
+    """See where an image model looks."""
 
 
 def _over_images(job: Callable[[Settings, "Progress"], "Summary"], settings: Settings) -> None:
