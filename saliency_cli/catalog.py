@@ -31,6 +31,7 @@ class Need(Flag):
     ATTENTION_GRADIENTS = auto()
     BLOCKS = auto()  # the inputs of the model's repeated blocks
     BALANCED_GRADIENTS = auto()
+    BALANCED_AT_LAYERS = auto()
     PERTURBED_GRADIENTS = auto()  # input gradients, from passes of its own
 
 
@@ -223,6 +224,10 @@ METHODS: dict[str, Method] = {
         {"blocks": Option(0.25, "share of the blocks that are summed, from the last", 0, 1),
          "biases": Option("no", "add what the biases contribute", choices=("no", "yes")),
          "scratch": _SCRATCH}),
+    "libracam": Method(
+        "Libra-CAM", "Element-wise Grad-CAM by balanced gradients. Suits detectors with attention.",
+        "after Mehri et al. 2025, arXiv:2411.16760", "cam", Need.ACTIVATIONS | Need.BALANCED_AT_LAYERS,
+        "1 forward, part of 1 backward"),
     "signedlibra": Method(
         "Signed Libra", "Libra with its sign, and with every token kept.",
         "after Mehri et al. 2025, arXiv:2411.16760", "signed", Need.BLOCKS | Need.BALANCED_GRADIENTS,

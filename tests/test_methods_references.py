@@ -59,8 +59,28 @@ def test_gradxact_equals_captums():
     assert_same(ours("gradxact"), theirs.detach().sum(1))
 
 
+def test_libracam_holds_attention_and_norms_constant():
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cells, self.query, self.head = nn.Conv2d(3, 4, 4, 4), nn.Linear(4, 1), nn.Linear(4, 5)
+
+        def forward(self, x):
+            tokens = self.cells(x).flatten(2).mT
+            return self.head((self.query(tokens).softmax(1) * tokens).sum(1))
+
+    model = seeded(Reader)
+    cells = model.cells(images()).detach()
+    attention = model.query(cells.flatten(2).mT).softmax(1).view_as(cells[:, :1])
+    expected = (attention * cells * model.head.weight[TARGETS, :, None, None]).relu().sum(1).detach()
+    for methods in ("libracam", "libracam,gradcam"):
+        assert_same(explainer(model, "cells").explain(images(), methods, TARGETS)["libracam"], expected)
+
+
 def test_signedlibra_is_libra_before_it_is_cut_at_zero():
-    maps = explainer(vit(), "auto").explain(images(3, (24, 24)), "libra,signedlibra", options={"libra.scratch": 0})
+    maps = explainer(vit(), "auto").explain(
+        images(3, (24, 24)), "libra,signedlibra", options={"libra.scratch": 0}
+    )
     assert maps["signedlibra"].min() < 0
     assert_same(maps["signedlibra"].relu(), maps["libra"])
 

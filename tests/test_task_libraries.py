@@ -43,7 +43,11 @@ def test_detr_equals_its_pipeline_in_each_photos_own_proportions(tmp_path):
     )
     processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 120, "longest_edge": 177})
     model = saved(tmp_path, lambda: transformers.DetrForObjectDetection(config), processor)
-    results = iter(saliency_cli.explain(f"hf:{tmp_path}", PHOTOS, target="all", threshold=0, gpus="none"))
+    results = iter(
+        saliency_cli.explain(
+            f"hf:{tmp_path}", PHOTOS, target="all", threshold=0, method="gradcamelementwise", gpus="none"
+        )
+    )
     kept = []
     model.model.encoder.layers[0].register_forward_hook(lambda *call: kept.append(call[2]))
     for photo in PHOTOS:
@@ -60,6 +64,8 @@ def test_detr_equals_its_pipeline_in_each_photos_own_proportions(tmp_path):
             expected = (gradient * kept[-1]).relu().sum(2)[0].detach()
             assert (result.raw.shape[0] < result.raw.shape[1]) == (photo.height < photo.width)
             np.testing.assert_allclose(result.raw.ravel(), expected, atol=1e-3 * expected.max())
+
+    assert saliency_cli.explain(f"hf:{tmp_path}", PHOTOS[0], threshold=0, gpus="none")[0].method == "libracam"
 
 
 def pyramid(kind, **options):

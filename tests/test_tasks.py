@@ -206,7 +206,7 @@ def test_a_segmenters_map_is_hirescam_at_the_bottleneck_on_any_devices():
     assert [result.class_index for result in results] == [None, 2, 1, 3, 1, 2]
     for result, name in zip(results[1:], ["one.png", *["three.png"] * 2, *["two.png"] * 2], strict=True):
         mask = (model(tensor(name)).argmax(1)[0] == result.class_index).float().numpy()
-        with HiResCAM(model, [model.bottleneck]) as reference:
+        with HiResCAM(model, [model.wide]) as reference:
             reference(tensor(name), [SemanticSegmentationTarget(result.class_index, mask)])
             kept = reference.activations_and_grads
             expected = (kept.activations[0] * kept.gradients[0])[0].sum(0).relu()

@@ -80,7 +80,7 @@ class PreparedModel:
     def choice(self) -> catalog.Choice:
         """What `-m auto` stands for."""
         with self._dry_run() as dry:
-            return auto.choose(dry, self.survey, self._kind)
+            return auto.choose(dry, self.survey, self.layers, self._kind)
 
     def replica(self, randomising_seed: int | None) -> Replica:
         def tapped(model: nn.Module) -> nn.Module:
@@ -140,7 +140,7 @@ class PreparedModel:
         if self._kind.is_dense:
             if len(selection.layers) > 1 and {it.name for it in selection.layers} <= {*found.pyramid}:
                 selection = selection._replace(are_branches=True, are_levels=True)
-            warn_if_redrawing(selection)
+            warn_if_redrawing(selection, found)
         names, chosen = [layer.name for layer in kept], [layer.name for layer in selection.layers]
         if (
             self._settings.layer == ("auto",)

@@ -56,6 +56,11 @@ class Probe:
         return self._on_grid(self._shared.gradients(self.target).layers[self.layer.name])
 
     @property
+    def balanced_gradients(self) -> Tensor:
+        """Like `gradients`, with attention weights, norms and gates held constant."""
+        return self._on_grid(self._shared.balanced_gradients(self.target, self.layer.name))
+
+    @property
     def input_gradients(self) -> Tensor:
         gradients = self._shared.gradients(self.target).inputs
         assert gradients is not None, "the method must declare Need.INPUT_GRADIENTS"

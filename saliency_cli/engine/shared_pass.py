@@ -21,6 +21,7 @@ from saliency_cli.tasks.base import Objective
 _ALL = slice(None)
 _FROM_INPUT = Need.INPUT_GRADIENTS | Need.GUIDED_GRADIENTS | Need.ATTENTION_GRADIENTS
 _TRUE_GRADIENTS = _FROM_INPUT | Need.GRADIENTS
+_BALANCED = Need.BALANCED_GRADIENTS | Need.BALANCED_AT_LAYERS
 
 
 class Gradients(NamedTuple):
@@ -46,15 +47,19 @@ class SharedPass:
         self._guided: dict[int, Tensor] = {}
         self.memo: dict[Hashable, Any] = {}
 
-        self._is_balanced = Need.BALANCED_GRADIENTS in job.needs and not job.needs & _TRUE_GRADIENTS
+        self._is_balanced = bool(job.needs & _BALANCED) and not job.needs & _TRUE_GRADIENTS
         # These two methods do their work as the pass goes, so it must know their options.
         libra, rollout = (options_of(name, job.request.options) for name in ("libra", "rollout"))
         self._rollout = AttentionRollout(len(shard.inputs), rollout["sinks"])
         self._balance = Balanced(with_biases=libra["biases"] == "yes")
-        self._summed = later(job.blocks, libra["blocks"]) if self._is_balanced else ()
+        self._summed = (
+            later(job.blocks, libra["blocks"])
+            if self._is_balanced and Need.BALANCED_GRADIENTS in job.needs
+            else ()
+        )
         layers = job.layers if Need.ACTIVATIONS in job.needs else ()
         tapped = [*layers, *(job.blocks if Need.BLOCKS in job.needs else ())]
-        roots = layers if Need.GRADIENTS in job.needs else self._summed
+        roots = [*self._summed, *(layers if job.needs & (Need.GRADIENTS | Need.BALANCED_AT_LAYERS) else ())]
         with (
             taps.editing(tapped, {it.name: partial(self._keep, it.name, it in roots) for it in tapped}),
             self._balance if self._is_balanced else nullcontext(),
@@ -128,9 +133,13 @@ class SharedPass:
             for (layer, _, signal), gradient in zip(terms, found, strict=True)
         ]
 
+    def balanced_gradients(self, target: int, layer: str) -> Tensor:
+        shared = self if self._is_balanced else self._second_pass
+        return shared.layer_gradients(shared._score(target), layer)
+
     @cached_property
     def _second_pass(self) -> "SharedPass":
-        job = replace(self.job, needs=Need.BALANCED_GRADIENTS | Need.BLOCKS)
+        job = replace(self.job, needs=self.job.needs & (_BALANCED | Need.BLOCKS | Need.ACTIVATIONS))
         return SharedPass(self.model, self.shard, job, self.objectives)
 
     def gradients(self, target: int) -> Gradients:

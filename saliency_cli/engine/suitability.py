@@ -58,7 +58,7 @@ def _objection(
     if Need.BALANCED_GRADIENTS in needs:
         return _objection_to_balance(method, model, survey)
     if Need.ACTIVATIONS in needs:
-        require_spatial(layers, survey, Need.GRADIENTS in needs)
+        require_spatial(layers, survey, bool(needs & (Need.GRADIENTS | Need.BALANCED_AT_LAYERS)))
     return None
 
 

@@ -40,21 +40,25 @@ def bottleneck(survey: Survey) -> Selection | None:
     return Selection((coarse[next(place for place in widest if not is_bypassed(place))],))
 
 
-def redraws(layer: Layer) -> bool:
-    return 0 < layer.reach <= _OWN_CELLS and _cells(layer) > layer.reach
+def _redraws(layer: Layer, survey: Survey) -> bool:
+    """One answer reads no more of it than of the last layer with weights."""
+    weighted = (survey.layers.get(name) for name in reversed(survey.call_order))
+    last = next((it for it in weighted if it and it.reach), layer)
+    return 0 < layer.reach <= _OWN_CELLS and layer.reach * _cells(last) <= last.reach * _cells(layer)
 
 
-def warn_if_redrawing(selection: Selection) -> None:
-    for layer in () if selection.are_levels else filter(redraws, selection.layers):
-        warn(
-            f"After {layer.name!r} the model looks at no neighbouring cell, so maps there only redraw its "
-            "answer. Choose an earlier --layer, or try `--method occlusion`."
-        )
+def warn_if_redrawing(selection: Selection, survey: Survey) -> None:
+    for layer in () if selection.are_levels else selection.layers:
+        if _redraws(layer, survey):
+            warn(
+                f"After {layer.name!r} the model looks at no neighbouring cell, so maps there only redraw "
+                "its answer. Choose an earlier --layer, or try `--method occlusion`."
+            )
 
 
 def _with_context(survey: Survey) -> list[Layer]:
     layers = candidate_layers(survey)
-    return [layer for layer in layers if not redraws(layer)] or layers
+    return [layer for layer in layers if not _redraws(layer, survey)] or layers
 
 
 def _cells(layer: Layer) -> int:

@@ -55,10 +55,18 @@ TASKS = {
         {("integratedgradients",): "a detection does not exist along most of its path", **_OF_PLACES},
         _AVERAGING,
         method="gradcamelementwise",
+        transformer_method="libracam",
         is_dense=True,
     ),
     "segment": TaskKind(
-        "a segmenter", "masks", ("all", "false", "missed"), _OF_PLACES, _AVERAGING, "hirescam", is_dense=True
+        "a segmenter",
+        "masks",
+        ("all", "false", "missed"),
+        _OF_PLACES,
+        _AVERAGING,
+        method="hirescam",
+        transformer_method="hirescam",
+        is_dense=True,
     ),
     "embed": TaskKind(
         "an embedding",
@@ -80,4 +88,4 @@ def require_supported(task: str, asked: Iterable[str]) -> None:
                 raise UsageError(f"For {kind.noun}, {name} cannot be used: {reason}. Leave it out.")
         for names, reason in kind.doubted.items():
             if name in names:
-                warn(f"For {kind.noun}, {name} {reason}. Try `--method auto` ({kind.method}).")
+                warn(f"For {kind.noun}, {name} {reason}. Try `--method auto`.")

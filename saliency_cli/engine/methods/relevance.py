@@ -16,3 +16,7 @@ def libra(probe: Probe, blocks: float, biases: str, scratch: float) -> Tensor:
 
 def signedlibra(probe: Probe) -> Tensor:
     return summed(probe.relevances)
+
+
+def libracam(probe: Probe) -> Tensor:
+    return (probe.balanced_gradients * probe.activations).relu().sum(1)
