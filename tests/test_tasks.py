@@ -94,6 +94,12 @@ def test_a_sigmoid_head_with_a_multi_label_table_gets_auc_and_no_accuracy(run):
     assert {method for _, method, _ in records(run.out)} == {"gradcam"}  # as this command always gave
 
 
+def test_a_column_for_each_finding_goes_before_other_columns_of_names(run):
+    (run.folder / "t.csv").write_text("file,first,second,red,green,blue\ntwo.png,red,green,1,1,0\n")
+    said = summary(run("Amounts", "--task", "multilabel", "--truth", run.folder / "t.csv", "--json"))
+    assert [row["found"] for row in said["scorecard"]["classes"]] == [1, 1, 0]
+
+
 def test_a_sigmoid_head_with_one_class_for_each_image_keeps_its_accuracy():
     [result] = explain(task_models.Findings(), [picture(SCENES["one.png"])], truth=[1], target="truth")
     assert (result.truth.class_index, result.prediction.class_index) == (1, 1)

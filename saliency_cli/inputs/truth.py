@@ -202,7 +202,8 @@ def label_columns(
     fitting = [column for column in others if fit(column) >= 0.5]
     names = [column for column in fitting if 2 * sum(map(is_number, column.sample)) < len(column.sample)]
     one_hot = [column for column in about.others if column.title and _may_be_class(column.title, classes)]
-    if not names and len(one_hot) > (0 if any_number else 1) and are_flags(one_hot):
+    is_complete = any_number and len(one_hot) == len(classes.names)
+    if (is_complete or not names) and len(one_hot) > (0 if any_number else 1) and are_flags(one_hot):
         return one_hot
     if not names and titled:
         return titled[:1]
