@@ -12,7 +12,8 @@ from saliency_cli.engine.engine import Engine
 from saliency_cli.engine.precision import plain_autograd
 from saliency_cli.models.calling import find_calling
 from saliency_cli.models.copies import private_copy
-from saliency_cli.models.survey import example_input, survey
+from saliency_cli.models.examples import example_input
+from saliency_cli.models.survey import survey
 from saliency_cli.tasks.classify import Classify
 
 

@@ -62,7 +62,7 @@ def test_a_panel_says_that_layers_are_fused(run, monkeypatch, tmp_path):
     note_the_titles = """
         from saliency_cli.imaging import figures
 
-        figures.panel = lambda canvas, name, heading, tiles: "|".join(it.title for it in tiles).encode()
+        figures.panel = lambda canvas, name, heading, tiles, _: "|".join(it.title for it in tiles).encode()
     """
     in_workers(monkeypatch, tmp_path, note_the_titles)
     run("out", "--layer", "features.0,features.1", "-m", "gradcam,saliency", "--save", "panel")

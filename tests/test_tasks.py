@@ -292,3 +292,46 @@ def test_what_makes_no_sense_is_refused_with_the_reason(model, keywords, message
 def test_a_class_may_be_called_all():
     [result] = explain(task_models.Amounts(), [picture([])], classes=["hem", "ALL", "other"], target="all")
     assert result.class_index == 1
+
+
+def test_two_heads_of_six_classes_are_not_taken_for_yolos_rows():
+    class TwoHeads(task_models.Amounts):
+        def forward(self, x):
+            return (logits := super().forward(x).repeat(1, 2)), -logits
+
+    assert explain(TwoHeads(), [picture(SCENES["one.png"])])[0].class_index == 1
+
+
+@pytest.mark.parametrize(
+    "repack",
+    [
+        lambda found: [(it["boxes"], it["scores"], it["labels"]) for it in found],
+        lambda found: [
+            torch.cat([it["boxes"], it["scores"][:, None], it["labels"][:, None]], 1) for it in found
+        ],
+        lambda found: {key: [it[key] for it in found] for key in found[0]},
+        lambda found: [it if len(it["boxes"]) else {key: torch.zeros(0) for key in it} for it in found],
+    ],
+    ids=["tuples", "rows of six", "lists by key", "new tensors when empty"],
+)
+def test_every_usual_form_of_detections_gives_the_same_maps(repack):
+    class Repacked(task_models.Squares):
+        def forward(self, images):
+            return repack(super().forward(torch.stack(images)))  # it takes a list, too
+
+    usual = explain(task_models.Squares(), target="all")
+    for ours, theirs in zip(explain(Repacked(), target="all"), usual, strict=True):
+        assert ours.object_box == theirs.object_box
+        np.testing.assert_allclose(ours.raw, theirs.raw, atol=1e-6)
+
+
+def test_a_detector_without_names_or_gradients_says_so(run):
+    class ThroughNumpy(task_models.Squares):
+        def forward(self, x):
+            found = super().forward(x)
+            return [it | {"scores": torch.tensor(it["scores"].tolist())} for it in found]
+
+    with pytest.raises(SaliencyError, match="No gradient reaches any layer"):
+        explain(ThroughNumpy(gain=1.0))
+    assert run("Squares", "-t", "2", "--report", classes=()).code == 0
+    assert records(run.out)["three.png", "gradcamelementwise", "2"]["label"] == "class 2"

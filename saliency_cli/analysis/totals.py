@@ -114,8 +114,10 @@ class Totals:
 
     @property
     def near_chance(self) -> str | None:
+        if self.labelled < _FEWEST_TO_JUDGE:
+            return None
         accuracy, chance = self.accuracy or 0, self.chance
-        if self.labelled < _FEWEST_TO_JUDGE or accuracy > chance + _NEAR_CHANCE * (1 - chance):
+        if accuracy > chance + _NEAR_CHANCE * (1 - chance):
             return None
         where = "below" if wilson(self.correct, self.labelled)[1] < chance else "near"
         return (

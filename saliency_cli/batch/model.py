@@ -112,8 +112,12 @@ def _preprocessing(loaded: LoadedModel, engine: Engine) -> Preprocessing:
     return replace(loaded.preprocessing, fit="stretch") if keeps_all else loaded.preprocessing
 
 
-def _notes(model: PreparedModel, loaded: LoadedModel) -> list[str]:
+def _notes(model: PreparedModel, loaded: LoadedModel, settings: Settings) -> list[str]:
     notes = [*model.calling.notes, *model.notes]
+    if settings.threshold is not None and "false" not in TASKS[model.task.name].keywords:
+        notes.append(f"--threshold has no effect for {TASKS[model.task.name].noun}.")
+    if settings.prompt != Settings.model_fields["prompt"].default and not loaded.prompts:
+        notes.append("--prompt has no effect, since this model takes no text.")
     if model.selection.are_branches:
         what = "the levels of a pyramid" if model.selection.are_levels else "parallel branches"
         notes.append(f"The layers are {what}, and their maps are added.")
@@ -142,7 +146,7 @@ def card_of(name: str, settings: Settings, loaded: LoadedModel, engine: Engine) 
         ],
         fingerprint=engine.model.survey.fingerprint,
         auto=Auto(**engine.model.choice._asdict()),
-        notes=[*loaded.notes, *filter(None, [note]), *_notes(engine.model, loaded)],
+        notes=[*loaded.notes, *filter(None, [note]), *_notes(engine.model, loaded, settings)],
         output=task.output,
         coverage=engine.model.selection.share,
         libraries=loaded.libraries,

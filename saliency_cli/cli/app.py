@@ -95,12 +95,11 @@ def stats(settings: Settings) -> None:
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's output folder.")]) -> None:
     """Rebuild report.html and results.csv, also for an interrupted run."""
     from saliency_cli.report.build import build_report
-    from saliency_cli.store import paths
     from saliency_cli.store.folder import OutputFolder
+    from saliency_cli.store.runfile import RunFile
 
     output = OutputFolder(folder)
-    if not output.has(paths.RUN_FILE):
-        raise UsageError(f"{folder} has no {paths.RUN_FILE}. Give the output folder of `saliency run`.")
+    RunFile.require(output)  # before the lock, which would make the folder
     with output.locked(), quiet_libraries(verbose=False):
         page, _ = build_report(output)
     out.print(plain(page))

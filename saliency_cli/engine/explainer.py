@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from saliency_cli.analysis.channels import ChannelTotals, Table
 from saliency_cli.catalog import AUTO
+from saliency_cli.engine import arguments
+from saliency_cli.engine.arguments import InputArrays, Inputs, Targets
 from saliency_cli.engine.devices import resolve_gpus
 from saliency_cli.engine.engine import Engine
-from saliency_cli.engine.job import Normalisation
-from saliency_cli.engine.precision import plain_autograd, widened
+from saliency_cli.engine.precision import plain_autograd
 from saliency_cli.engine.request import Batch, Explanation, ImageResult, Request
-from saliency_cli.errors import UsageError, gist, warn
+from saliency_cli.errors import UsageError, warn
 from saliency_cli.models.closures import never_running
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.fitting import first_convolution
@@ -27,14 +28,6 @@ from saliency_cli.settings import Settings
 from saliency_cli.targets import TOP1, Class
 from saliency_cli.tasks.base import Query
 from saliency_cli.tasks.subjects import class_indices
-
-Inputs = Tensor | np.ndarray | tuple[Any, ...]
-Targets = int | Sequence[int] | np.ndarray | Tensor | None
-
-
-class _Inputs(NamedTuple):
-    images: np.ndarray
-    further: dict[int | str, np.ndarray]
 
 
 class _Default(int):
@@ -81,7 +74,7 @@ class Explainer:
         if not isinstance(model, nn.Module):
             raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         self._settings = Settings(
-            layer=_layer_names(layer, model),
+            layer=arguments.layer_names(layer, model),
             gpus=gpus,
             cpu_replicas=cpu_replicas,
             batch_size=batch_size,
@@ -92,7 +85,7 @@ class Explainer:
             optimize=optimize,
         )
         resolve_gpus(self._settings.gpus)
-        self._normalisation = None if normalisation is None else _mean_and_std(normalisation)
+        self._normalisation = None if normalisation is None else arguments.mean_and_std(normalisation)
         self._original = weakref.ref(model)
         self.refresh()
 
@@ -108,7 +101,7 @@ class Explainer:
 
     def capture(self, batch: Inputs, targets: Targets = None) -> Capture:
         """Logits, input gradients, and the layers' activations and gradients, from one pass."""
-        inputs = _inputs(batch)
+        inputs = arguments.as_arrays(batch)
         explained = [_only(result) for result in self._run(inputs, targets, Request(collectors=("tensors",)))]
         tensors = _stacked([each.collected["tensors"] for each in explained])
         engine = self._engine_for(inputs)
@@ -141,7 +134,7 @@ class Explainer:
         A row's noise is fixed by `seed`, the method and its key, which by default is the row's content.
         """
         asked = Settings(method=method, option=options or {}, views=views, seed=seed)
-        inputs = _inputs(batch)
+        inputs = arguments.as_arrays(batch)
         if AUTO in asked.method:
             choice = self._engine_for(inputs).model.choice
             asked = asked.choosing(choice if views is _DEFAULT_VIEWS else choice._replace(views=1))
@@ -163,13 +156,13 @@ class Explainer:
         `targets` is given. That is one index, or one for each image of all the batches.
         """
         totals = ChannelTotals(Settings(ema_decay=decay).ema_decay)
-        given = None if targets is None else _indices(targets)
+        given = None if targets is None else arguments.class_indices(targets)
         for item in [batches] if isinstance(batches, Tensor | np.ndarray) else batches:
             batch, labels, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
             batch = (
                 tuple(batch) if isinstance(batch, list) and isinstance(batch[0], Tensor) else batch
             )  # collated
-            inputs = _inputs(batch)
+            inputs = arguments.as_arrays(batch)
             if given is not None:
                 labels = given[totals.seen : totals.seen + len(inputs.images)] if given.dim() else given
             for result in self._run(inputs, labels, Request(collectors=("statistics",))):
@@ -189,7 +182,7 @@ class Explainer:
                 "model's maps. Call refresh() for the new ones."
             )
 
-    def _engine_for(self, inputs: _Inputs) -> Engine:
+    def _engine_for(self, inputs: InputArrays) -> Engine:
         if self._normalisation and len(self._normalisation[0]) not in (1, inputs.images.shape[1]):
             raise UsageError(
                 f"The normalisation needs a mean and std for each of {inputs.images.shape[1]} channels."
@@ -205,7 +198,7 @@ class Explainer:
         return self._engine
 
     @contextmanager
-    def _minding_the_batch_axis(self, inputs: _Inputs) -> Iterator[None]:
+    def _minding_the_batch_axis(self, inputs: InputArrays) -> Iterator[None]:
         """Only the model can say whether three axes are an image or a batch of signals."""
         shape, stem = inputs.images.shape, first_convolution(self._model)
         problem = f"The tensor is {shape}, with no batch dimension. Give tensor.unsqueeze(0)."
@@ -218,13 +211,13 @@ class Explainer:
             yield
 
     def _run(
-        self, inputs: _Inputs, targets: Targets, request: Request, keys: Iterable[bytes] = repeat(b"")
+        self, inputs: InputArrays, targets: Targets, request: Request, keys: Iterable[bytes] = repeat(b"")
     ) -> list[ImageResult]:
         self._warn_if_outdated()
         rows = (
             [TOP1] * len(inputs.images)
             if targets is None
-            else map(Class, _per_row(_indices(targets), len(inputs.images)))
+            else map(Class, arguments.per_row(arguments.class_indices(targets), len(inputs.images)))
         )
         queries = [Query((target,), key=key) for target, key in zip(rows, keys, strict=False)]
         with self._minding_the_batch_axis(inputs):
@@ -240,72 +233,3 @@ def _only(result: ImageResult) -> Explanation:
 
 def _stacked(rows: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
     return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
-
-
-def _layer_names(layer: Any, model: nn.Module) -> Any:
-    """A layer may be given as the module itself, as other libraries take it."""
-    if isinstance(layer, list | tuple):
-        return [_layer_names(each, model) for each in layer]
-    if not isinstance(layer, nn.Module):
-        return layer
-    for name, module in model.named_modules():
-        if module is layer:
-            return name
-    raise UsageError(f"The layer, a {type(layer).__name__}, is not part of the model. Give one that is.")
-
-
-def _mean_and_std(normalisation: Any) -> Normalisation:
-    try:
-        mean, std = (tuple(np.asarray(part, dtype=float).ravel().tolist()) for part in normalisation)
-        if len(mean) == len(std) and np.isfinite(mean + std).all() and min(std) > 0:
-            return mean, std
-    except (TypeError, ValueError):
-        pass
-    raise UsageError("The normalisation must be (mean, std), with a value per channel and std above zero.")
-
-
-def _tensor(value: Any, noun: str) -> Tensor:
-    try:
-        return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value).detach().cpu()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f"Cannot read the {noun} as a tensor ({gist(error)}).") from None
-
-
-def _inputs(batch: Any) -> _Inputs:
-    batch, *others = (
-        batch if isinstance(batch, tuple) and batch and isinstance(batch[0], Tensor) else (batch,)
-    )
-    keywords = others.pop() if others and isinstance(others[-1], Mapping) else {}
-    further = {key: _tensor(value, "further input") for key, value in [*enumerate(others), *keywords.items()]}
-    inputs = _tensor(batch, "batch")
-    if inputs.dim() < 2 or not inputs.numel() or not inputs.is_floating_point():
-        raise UsageError(
-            "The batch must be the model's own input: floating point, (N, C, ...) and not empty. "
-            f"This one is {inputs.dtype}, {tuple(inputs.shape)}."
-        )
-    for tensor in further.values():
-        if tensor.shape[:1] != inputs.shape[:1]:
-            raise UsageError(
-                f"A further input is {tuple(tensor.shape)}. Give it a row for each of {len(inputs)} images."
-            )
-    return _Inputs(_array(inputs), {key: _array(tensor) for key, tensor in further.items()})
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return (widened(tensor) if tensor.is_floating_point() else tensor).contiguous().numpy()
-
-
-def _indices(targets: Any) -> Tensor:
-    if isinstance(targets, str):
-        raise UsageError(f"A model does not know its classes' names. Give the index of {targets!r}.")
-    indices = _tensor(targets, "targets")
-    whole = not (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool)
-    if not whole or indices.dim() > 1 or bool((indices < 0).any()):
-        raise UsageError("Targets are class indices from 0 up: one for all the inputs, or one for each.")
-    return indices.long()
-
-
-def _per_row(indices: Tensor, rows: int) -> list[int]:
-    if indices.dim() and len(indices) != rows:
-        raise UsageError(f"There are {len(indices)} targets for {rows} inputs. Give one each.")
-    return indices.expand(rows).tolist()

@@ -112,7 +112,7 @@ class PreparedModel:
         if not self._kind.is_dense:
             return survey(model, noise, self._run)
         found = survey(model, photo_example(noise, self._normalisation), self._run)
-        if any(layer.reach for layer in found.layers.values()) or not self.calling.takes_gradient:
+        if found.outputs.any():
             return found
         self.notes.append("The model found nothing in a sample photo, so its layer could not be checked.")
         return found.assuming_gradients()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -40,9 +40,12 @@ class Candidates(NamedTuple):
         return cls(fixed[..., :4], fixed[..., 4], rows[..., 5], fixed[..., 6], fixed[..., 7] > 0)
 
 
-def form_of(output: Any, rows: int) -> Literal["queries", "lists"] | None:
+def are_detections(output: Any, rows: int, is_expected: bool) -> bool:
     """DETR's queries, each with logits for every class; or boxes, scores and labels for each image."""
-    return "queries" if logits_width(output) else "lists" if _per_image(output, rows) else None
+    shapes = {tensor.shape for _, tensor in named_tensors(output)}
+    if shapes == {(rows, 6)} and not is_expected:  # more likely two heads of six classes than YOLO's rows
+        return False
+    return bool(logits_width(output) or _per_image(output, rows))
 
 
 def logits_width(output: Any) -> int | None:
@@ -87,9 +90,10 @@ def _of_queries(logits: Tensor, boxes: Tensor, size: torch.Size, head: str) -> C
 
 def _per_image(output: Any, rows: int) -> list[tuple[Tensor, Tensor, Tensor]] | None:
     """From a list with an entry for each image, or from three things with a row for each."""
-    if (parts := _three(output)) and all(
-        isinstance(it, Tensor | list | tuple) and it is not None for it in parts
-    ):
+    output = (
+        list(output) if isinstance(output, Tensor) and output.ndim == 3 and len(output[0]) > 1 else output
+    )
+    if (parts := _three(output)) and all(isinstance(it, Tensor | list | tuple) for it in parts):
         try:
             batched = [_detections(each) for each in zip(*parts, strict=True)]
         except (TypeError, ValueError):  # a scalar, or unequal lengths

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from saliency_cli.errors import UsageError
 from saliency_cli.models.calling import Forward, trying_input
-from saliency_cli.models.detections import form_of
+from saliency_cli.models.detections import are_detections
 from saliency_cli.models.outputs import scores_in
 from saliency_cli.settings import Settings
 from saliency_cli.tasks.base import Hints, Task
@@ -49,7 +49,7 @@ def _fitting(asked: str, output: Any, example: Tensor, wanted: str | None) -> st
     """Any task whose outputs are a row of scores is one kind here."""
     rows, grids = (scores_in(output, len(example), is_dense) for is_dense in (False, True))
     masks = {path for path, it in grids.items() if _is_a_mask(it, example)}
-    if form_of(output, len(example)) and wanted is None:
+    if are_detections(output, len(example), asked == "detect") and wanted is None:
         seen = "detect"
     elif wanted in masks or (masks and not rows):
         seen = "segment"

@@ -66,9 +66,11 @@ class Segment(Usual):
         return logits.softmax(1) if self.head == "softmax" else logits.sigmoid()
 
     def sample(self, outputs: Tensor) -> Tensor:
-        """Only the middle pixel has a gradient, which shows how far around it each layer counts."""
-        middle = outputs[:, :, outputs.shape[2] // 2, outputs.shape[3] // 2]
-        return torch.cat([middle, outputs.detach().mean((2, 3))], dim=1)
+        """Only one pixel has a gradient, which shows how far around it each layer counts."""
+        height, width = outputs.shape[2:]
+        middle = outputs[:, 1:, height // 4 : height - height // 4, width // 4 : width - width // 4]
+        strongest = middle.flatten(1).max(1, keepdim=True).values  # a weak one may lie behind dead ReLUs
+        return torch.cat([strongest, outputs.detach().mean((2, 3))], dim=1)
 
     def layers(self, survey: Survey) -> Selection | None:
         return bottleneck(survey)

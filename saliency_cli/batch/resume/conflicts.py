@@ -134,7 +134,8 @@ def _in_model(card: ModelCard, before: ModelCard) -> Iterator[Conflict]:
         yield Conflict(_was("--model-output", before.output or "the first", card.output))
     elif not changed and not _close(card.fingerprint, before.fingerprint):
         yield Conflict(f"the model {card.name} computes something else from the same weights")
-    if card.task != before.task and (card.head, card.classes) != (before.head, before.classes):
+    both_score_classes = {card.task, before.task} == {"classify", "multilabel"} and card.outputs > 1
+    if card.task != before.task and not both_score_classes:
         yield Conflict(_was("--task", before.task, card.task))
     elif card.head != before.head:
         yield Conflict(_was("--head", before.head, card.head))
