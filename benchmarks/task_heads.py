@@ -3,10 +3,11 @@
     python benchmarks/task_heads.py ANTS_BEES COCO OUTPUT
 
 ANTS_BEES has train/ and val/, each with ants/ and bees/. COCO has images/, and masks/ of category ids.
-OUTPUT gets findings.pt, count.pt and people.pt, and held-out images with their truth.
+OUTPUT gets findings.pt, count.pt and people.pt, held-out images with their truth, and a run of each head.
 """
 
 import csv
+import json
 import random
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 from torchvision.transforms.functional import normalize, to_tensor
+
+from saliency_cli import Settings, run
 
 SIDE, PERSON, TRAINING_PHOTOS = 320, 1, 35
 
@@ -123,6 +126,46 @@ def train_people(folder, output):
     torch.save(model.state_dict(), output / "people.pt")
 
 
+def explained(output, name, **settings):
+    """Prints the scorecard, and gives each record with its raw map."""
+    summary = run(
+        Settings(weights=output / f"{name}.pt", output=output / f"{name}_run", save="overlay,raw", **settings)
+    )
+    print(name, summary.scorecard.headline)
+    records = map(json.loads, (output / f"{name}_run/manifest.jsonl").read_text().splitlines())
+    return [(it, np.load(output / f"{name}_run" / it["files"]["raw"])) for it in records if it["files"]]
+
+
+def measure(output):
+    with (output / "pairs.csv").open() as file:
+        halves = {row["file"]: (row["left_half"], row["right_half"]) for row in csv.DictReader(file)}
+    mixed = {name: pair for name, pair in halves.items() if set(pair) == {"ants", "bees"}}
+    pairs = {
+        "inputs": output / "pairs",
+        "truth": output / "pairs.csv",
+        "input_size": "160x320",
+        "fit": "stretch",
+    }
+
+    def on(raw, image, insect):
+        return np.hsplit(raw, 2)[mixed[image].index(insect)].sum()
+
+    maps = explained(output, "findings", task="multilabel", classes="ants,bees", target="all,missed", **pairs)
+    shares = [on(raw, it["image"], it["label"]) / raw.sum() for it, raw in maps if it["image"] in mixed]
+    print(f"  {np.mean(shares):.0%} of the mass on the finding's own half, over {len(shares)} maps")
+    maps = explained(output, "count", task="regress", classes="bees_less_ants", **pairs)
+    signs = [
+        on(raw, it["image"], "bees") > 0 > on(raw, it["image"], "ants")
+        for it, raw in maps
+        if it["image"] in mixed
+    ]
+    print(f"  the bees' half sums above zero and the ants' below in {sum(signs)} of {len(signs)}")
+    people = {"inputs": output / "people", "truth": output / "people_masks", "input_size": SIDE}
+    explained(
+        output, "people", model=f"py:{__file__}:People", classes="person", target="all,false,missed", **people
+    )
+
+
 if __name__ == "__main__":
     insects, coco, output = map(Path, sys.argv[1:])
     output.mkdir(parents=True, exist_ok=True)
@@ -130,3 +173,4 @@ if __name__ == "__main__":
     random.seed(0)
     train_insects(insects, output)
     train_people(coco, output)
+    measure(output)

@@ -1,0 +1,25 @@
+"""What ten of DETR's detections cost beside one: python benchmarks/detections.py PHOTO"""
+
+import statistics
+import sys
+import time
+
+import saliency_cli
+
+ROUNDS = 5
+
+
+def seconds(photo, detections):
+    start = time.perf_counter()
+    targets = [f"top{rank + 1}" for rank in range(detections)]
+    for result in saliency_cli.explain("hf:facebook/detr-resnet-50", photo, target=targets):
+        result.overlay.load()
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    seconds(sys.argv[1], 1)  # which loads the model
+    one, ten = zip(*((seconds(sys.argv[1], 1), seconds(sys.argv[1], 10)) for _ in range(ROUNDS)), strict=True)
+    ratios = [many / single for single, many in zip(one, ten, strict=True)]
+    for name, values in (("one", one), ("ten", ten), ("ratio", ratios)):
+        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
