@@ -33,7 +33,7 @@ def of_region(region: np.ndarray, placement: Placement) -> Outline:
 def drawn(picture: np.ndarray, outline: Outline, scale: tuple[float, float]) -> np.ndarray:
     """White on black, which shows on any photo and in any colour map."""
     image = Image.fromarray(picture)
-    pen, width = ImageDraw.Draw(image), max(round(max(image.size) / 400), 1)
+    pen, width = ImageDraw.Draw(image), max(round(max(image.size) / 200), 1)
     corner = np.subtract(image.size, 1)
     lines = [(np.reshape(line, (-1, 2)) * scale).clip(0, corner).ravel().tolist() for line in outline]
     for colour, thickness in (("black", width + 2), ("white", width)):
