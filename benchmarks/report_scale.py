@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 from report_folders import HandMadeRun
 from saliency_cli.store.manifest import Manifest
 
-CLASSES, PHOTOS = 1000, 500
+CLASSES, PHOTOS, ROUNDS = 1000, 500, 5
 SAMPLE = Path(__file__).parents[1] / "sample_images" / "cat.jpg"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -51,16 +51,22 @@ def browse(report):
             "open": lambda: page.goto(f"{report.as_uri()}#gallery"),
             "sort by a metric": lambda: page.select_option("[name=order]", "-deletion"),
             "filter by name": lambda: page.fill("[name=text]", "77"),
-            "next page": lambda: page.get_by_role("button", name="Next").nth(1).click(),
+            "next page": lambda: page.locator(".card-pager").get_by_text("Next").first.click(),
         }
-        for name, step in steps.items():
-            page.evaluate("document.querySelectorAll('#cards .card').forEach(card => card.remove())")
-            start = time.perf_counter()
-            step()
-            page.wait_for_function(
-                "[...Array(6).keys()].every(n => document.querySelectorAll('#cards canvas')[n]?.paint)"
-            )
-            print(f"{name}: {time.perf_counter() - start:.2f} s until the first row is drawn")
+        seconds = {name: [] for name in steps}
+        for _ in range(ROUNDS):
+            page.goto("about:blank")
+            for name, step in steps.items():
+                page.evaluate("document.querySelectorAll('#cards .card').forEach(card => card.remove())")
+                start = time.perf_counter()
+                step()
+                page.wait_for_function(
+                    "[...Array(6).keys()].every(n => document.querySelectorAll('#cards canvas')[n]?.paint)"
+                )
+                seconds[name].append(time.perf_counter() - start)
+    for name, times in seconds.items():
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        print(f"{name}: {np.median(times):.2f} s ({spread}) until the first row is drawn")
 
 
 def main(count):
@@ -72,7 +78,8 @@ def main(count):
         report = run.build()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(f"build: {time.perf_counter() - start:.1f} s, peak {peak:.0f} MiB")
-        print(f"report.html: {report.stat().st_size / 1e6:.1f} MB")
+        for page in (report, report.with_name("summary.html")):
+            print(f"{page.name}: {page.stat().st_size / 1e6:.1f} MB")
         browse(report)
 
 

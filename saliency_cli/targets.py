@@ -101,9 +101,15 @@ def keyword_target(text: str) -> Target | None:
     return {"truth": Truth(), "contrast": Contrast()}.get(text)
 
 
-def reading_order(name: str) -> tuple[int, str]:
+def natural_order(name: str) -> list[str | int]:
+    """top2 before top10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def reading_order(name: str) -> tuple[int, bool, list[str | int]]:
     target = keyword_target(name)
-    return (READING_ORDER.index(target), "") if target in READING_ORDER else (len(READING_ORDER), name)
+    place = READING_ORDER.index(target) if target in READING_ORDER else len(READING_ORDER)
+    return place, not isinstance(target, Rank), natural_order(name)
 
 
 def parse_target(text: str, class_count: int, find_class: Callable[[str], int]) -> Target:

@@ -5,26 +5,31 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from PIL import Image
 from scipy import stats
 
-from report_folders import HandMadeRun, spot
+from report_folders import HandMadeRun, detector, regressor, spot
 from runs import model_flags, plant
 from saliency_cli.analysis.totals import Score, Totals
 from saliency_cli.errors import UsageError
 from saliency_cli.report import overview
-from saliency_cli.report.averages import MeanCurves, MeanMaps
+from saliency_cli.report.averages import FEWEST_MAPS, MeanCurves, MeanMaps
 from saliency_cli.report.build import build_report
+from saliency_cli.report.entry import Entry
+from saliency_cli.report.pages import without_folders
 from saliency_cli.report.spreadsheet import text_cell
 from saliency_cli.report.thumbnails import thumbnail
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.paths import thumbnail_path
+from saliency_cli.targets import reading_order
 
 
 @pytest.fixture
@@ -127,23 +132,62 @@ def levels_of(mean):
     return np.frombuffer(base64.b64decode(mean["sketch"]["levels"]), np.uint8).reshape(7, 7)
 
 
-def test_a_mean_map_weighs_images_alike_and_leaves_out_blanks(run):
+def means_of(records, method="gradcam", times=FEWEST_MAPS):
     means = MeanMaps()
-    for raw in (spot(0, 6), spot(0, 6), spot(0, 6), 100 * spot(3, 3)):
-        means.add(run.record("a", raw=raw))
-    means.add(run.record("a", raw=0 * spot(0, 0), flags=["blank"]))
-    means.add(run.record("a", predicted=2, raw=np.ones((7, 7), np.float32)))
-    ants, wasps = means.of("gradcam", "top1")
+    for row, record in enumerate(records * times):
+        means.add(record, row)
+    return means.of(method, "top1")
+
+
+def test_a_mean_map_weighs_images_alike_and_leaves_out_blanks(run):
+    records = [run.record("a", raw=raw) for raw in (spot(0, 6), spot(0, 6), spot(0, 6), 100 * spot(3, 3))]
+    records.append(run.record("a", raw=0 * spot(0, 0), flags=["blank"]))
+    records.append(run.record("a", predicted=2, raw=np.ones((7, 7), np.float32)))
+    ants, wasps = means_of(records)
     np.testing.assert_array_equal(levels_of(ants), 255 * spot(0, 6) + 85 * spot(3, 3))
-    assert (ants["count"], wasps["index"], wasps["border"]) == (4, 2, pytest.approx(1 - 0.8**2))
+    assert ants["rows"] == [row for row in range(6 * FEWEST_MAPS) if row % 6 < 4]
+    assert (wasps["index"], wasps["border"]) == (2, pytest.approx(1 - 0.8**2))
 
 
 def test_signed_maps_cancel_in_the_mean(run):
-    means = MeanMaps()
-    for raw in (spot(1, 1) - spot(5, 5), -spot(1, 1) - spot(5, 5)):
-        means.add(run.record("a", raw=raw, method="occlusion"))
-    levels = levels_of(means.of("occlusion", "top1")[0])
-    np.testing.assert_allclose(levels, 127.5 * (1 - spot(5, 5)), atol=1)
+    raws = (spot(1, 1) - spot(5, 5), -spot(1, 1) - spot(5, 5))
+    (mean,) = means_of([run.record("a", raw=raw, method="occlusion") for raw in raws], "occlusion")
+    np.testing.assert_allclose(levels_of(mean), 127.5 * (1 - spot(5, 5)), atol=1)
+
+
+def test_neither_a_handful_of_maps_nor_outlined_ones_are_averaged(run):
+    assert not means_of([run.record("a")], times=FEWEST_MAPS - 1)
+    assert not means_of([run.record("a", outline=[[0, 0, 9, 0, 9, 9]])])
+
+
+def test_a_method_on_far_fewer_images_never_ranks_above(run):
+    hits = {"rise": [1], "gradcam": [1, 1, 1, 0, 0, 0, 0], "saliency": [1] * 3 + [0] * 97, "random": [0] * 99}
+    record = run.record("a")
+    records = [record.replace(method=name, metrics={"pointing": x}) for name in hits for x in hits[name]]
+    assert [score.method for score in totals_of(records).ranking()] == [
+        "saliency",
+        "random",
+        "gradcam",
+        "rise",
+    ]
+
+
+def test_targets_are_in_natural_order(run):
+    names = [
+        "top1",
+        "truth",
+        "contrast",
+        "top2",
+        "top10",
+        "false",
+        "false#2",
+        "person",
+        "person#2",
+        "person#10",
+    ]
+    assert all(reading_order(first) < reading_order(second) for first, second in pairwise(names))
+    totals = totals_of(run.record("a", target=name, metrics={"drop": 0}) for name in ("top10", "top2"))
+    assert [score.target for score in totals.ranking()] == ["top2", "top10"]
 
 
 def test_curves_of_different_lengths_share_a_mean(run):
@@ -182,15 +226,159 @@ def test_results_hold_a_row_for_each_record(tmp_path):
     assert (failed["image"], failed["error"], failed["correct"]) == ("\\xff.jpg", "The file is empty.", "")
 
 
-def test_a_rebuild_leaves_nothing_of_a_photo_that_changed(run):
+def test_results_keep_the_released_columns_in_their_places(run):
+    run.build([run.record("a", 0, metrics={"drop": 0.5}, files={"raw": "x.npy"})])
+    assert list(rows_of(run)[0])[13:] == [
+        *("correct", "flags", "error", "source", "drop", "raw"),
+        *("value", "truth_value", "object_box", "verdict"),
+    ]
+
+
+def test_results_of_a_detector_and_a_regressor(tmp_path):
+    rows = {(row["image"], row["target"]): row for row in rows_of(detector(tmp_path / "detect"))}
+    assert {
+        key: (rows[key]["correct"], rows[key]["verdict"], rows[key]["object_box"]) for key in rows
+    }.items() >= {
+        ("crowd", "top11"): ("0", "right", "42 10 60 70"),
+        ("crowd", "top12"): ("0", "false", "44 10 62 70"),
+        ("gap", "missed"): ("0", "missed", "60 20 90 60"),
+        ("void", "all"): ("1", "", ""),
+    }.items()
+    rows = rows_of(regressor(tmp_path / "regress"))
+    assert [(row["value"], row["truth_value"], row["correct"]) for row in rows] == [
+        *(("22.0", "20.0", ""), ("30.0", "40.0", ""), ("57.0", "60.0", ""))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("judged", "targets", "worst"),
+    [
+        (
+            [(0, 0.9, "right"), (1, 0.6, "false"), (2, 0.1, "missed")],
+            {"top1": 0, "top2": 1, "wasps": 2},
+            "wasps",
+        ),
+        (
+            [(0, 0.9, "right"), (1, 0.6, "false"), (2, 0.1, "absent")],
+            {"top1": 0, "top2": 1, "wasps": 2},
+            "top2",
+        ),
+        (
+            [(0, 1, "right", 900), (0, 1, "false", 5), (1, 1, "right", 9), (1, 0, "missed", 50)],
+            {"top1": 0, "top2": 2},
+            "top2",
+        ),
+        (
+            [(0, 1, "right", 900), (0, 1, "false", 40), (0, 0, "missed", 50)],
+            {"top1": 0, "false": 1, "missed": 2},
+            "missed",
+        ),
+        ([(0, 1, "right", 9), (0, 1, "false", 5), (0, 0, "missed", 5)], {"top1": 0, "false": 1}, "false"),
+    ],
+)
+def test_the_worst_map_of_findings_and_of_pixels(run, judged, targets, worst):
+    judged = [run.answer(*it[:3], pixels=it[3] if it[3:] else None) for it in judged]
+    entry = Entry(list(run.answered("a", judged, targets)), None)
+    assert max(entry.records, key=entry.harm).target == worst
+
+
+def test_a_box_that_was_found_twice_is_right_once(run):
+    judged = [
+        run.answer(0, chance, verdict, box=[1, 1, 9, 9])
+        for chance, verdict in ((0.9, "right"), (0.8, "false"))
+    ]
+    run.build(run.answered("a", judged, {"top1": 0, "top2": 1}))
+    assert [row["verdict"] for row in rows_of(run)] == ["right", "false"]
+
+
+def pictures_in(page):
+    found = re.findall(r'src="data:image/jpeg;base64,([^"]+)"', page)
+    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(it))), int) for it in found]
+
+
+@pytest.mark.parametrize("source_is_gone", [False, True])
+def test_a_crop_shows_its_box(run, source_is_gone):
+    run.build([run.record("a", **run.photo("a", red_box=(80, 40, 120, 80)))])
+    run.find((0, ["a", "no longer there"], [], [88, 50, 120, 80]))
+    if source_is_gone:
+        shutil.rmtree(run.inputs)
+    assert "See the 1 image<" in run.build().read_text("utf-8")
+    crop, _photo, _map = pictures_in((run.out / "summary.html").read_text("utf-8"))
+    assert np.abs(crop - (255, 0, 0)).max() < 25
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, "No recurring evidence was found in 60 images."),
+        ({"note": "Too few images."}, "Too few images."),
+        (None, "findings.json could not be read."),
+    ],
+)
+def test_both_pages_say_why_there_are_no_findings(run, fields, expected):
+    assert 'id="findings"' not in run.build([run.record("a")]).read_text("utf-8")
+    run.find(**fields or {})
+    if fields is None:
+        (run.out / "findings.json").write_text("{")
+    run.build()
+    assert all(expected in (run.out / name).read_text("utf-8") for name in ("report.html", "summary.html"))
+
+
+def test_the_summary_does_not_grow_with_the_run(run):
+    record, sizes = run.record("a", 1, 0), []
+    for count in (100, 200):
+        keys = [f"{n:03}" for n in range(count)]
+        run.find(*[(0, keys, keys, [0, 0, 40, 40])] * (count // 5))
+        run.build(record.replace(image=key, **run.photo(key)) for key in keys[-100:])
+        page = (run.out / "summary.html").read_text("utf-8")
+        assert len(pictures_in(page)) == 12 * 10 + 24 * 2
+        sizes.append(len(page))
+    assert sizes[1] - sizes[0] < 100
+
+
+def test_the_summary_names_no_folder_of_the_machine(tmp_path):
+    home = "/home/ada lovelace/work"
+    warnings = [f"2 rows of {home}/labels.csv match no image.", "Set aside in /srv/ada/out.set-aside-1"]
+    run = HandMadeRun(tmp_path, warnings=warnings, model=f"py:{home}/net.py:make")
+    run.build([run.record("a", 1, 0), run.failure("b", f"Cannot read {home}/b.")])
+    page = re.sub('src="data:[^"]*"', "", (run.out / "summary.html").read_text("utf-8"))
+    assert "<h1>py:net.py:make</h1>" in page and "2 rows of labels.csv" in page
+    assert not re.search(rf"\bada\b|lovelace|{re.escape(str(tmp_path))}", page)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r"in C:\Users\ada\best.pt.", "in best.pt."),
+        (r"\\server\ada\best.pt", "best.pt"),
+        ("py:../../ada/net.py:make", "py:net.py:make"),
+        ("~/ada/best.pt", "best.pt"),
+        ("hf:facebook/detr-resnet-50", "hf:facebook/detr-resnet-50"),
+        ("val/ants/a.jpg, x / 255 and/or 1/2/3", "val/ants/a.jpg, x / 255 and/or 1/2/3"),
+        ("https://example.org/a/b", "https://example.org/a/b"),
+    ],
+)
+def test_only_paths_lose_their_folders(text, expected):
+    assert without_folders(text, [text]) == without_folders(text) == expected
+
+
+def test_the_summary_shows_each_images_worst_mistake_with_its_outline(tmp_path):
+    page = (detector(tmp_path).out / "summary.html").read_text("utf-8")
+    assert re.findall(r"Grad-CAM · ([^<]+)", page) == ["missed: dog 5.0%", "top12: person 88.0% (false)"]
+    photo, drawn = pictures_in(page)[:2]  # of a white photo, where the dog's box starts at x = 60
+    assert photo.min() > 245 and drawn[40, 58:63].min() < 80 and drawn[40, 68:82].min() > 230
+
+
+def test_a_rebuild_leaves_nothing_of_a_photo_that_changed(run, tmp_path):
     old = run.record("a", 0, method="rise")
     run.build([old])
-    before = set(run.out.glob("report_files/**/*.*"))
     new = run.record("a", 0, 1, raw=spot(0, 0), **run.photo("a", "red"))
     run.build([new])
     assert [row["method"] for row in rows_of(run)] == ["gradcam"]
     assert (run.out / thumbnail_path(new.source_sha256)).exists()
-    assert before and not any(path.exists() for path in before)
+    (fresh := HandMadeRun(tmp_path / "fresh")).build([new])
+    ours, theirs = ({path.name for path in it.out.glob("report_files/**/*.*")} for it in (run, fresh))
+    assert ours == theirs
 
 
 def test_a_changed_source_is_never_shown_under_an_old_map(run, caplog):
@@ -241,12 +429,18 @@ def test_a_real_run_reports_its_mistake_and_rebuilds_alike(saliency, tmp_path):
     plant(photos / "red" / "a.png", "red")
     plant(photos / "red" / "b.png", "blue")
     flags = ["--truth", "folders", "-t", "top1,contrast", "--metric", "deletion", "--report"]
-    assert saliency("run", str(photos), *model_flags(), *flags, "-o", str(out))[0] == 0
+    done = saliency("run", str(photos), *model_flags(), *flags, "-o", str(out))
+    assert done.code == 0 and "summary.html" in done.out
+    assert str(tmp_path) not in (out / "summary.html").read_text("utf-8")
     with (out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = {(row["image"][-5:], row["prediction"], row["correct"]) for row in csv.DictReader(file)}
     assert rows == {("a.png", "red", "1"), ("b.png", "blue", "0")}
     page = (out / "report.html").read_text("utf-8")
-    assert '<b id="accuracy">50.0%' in page and "red → blue" in page and "<polyline" in page
+    assert (
+        '<b id="accuracy">50.0%' in page
+        and "<bdi>red</bdi> → <bdi>blue</bdi>" in page
+        and "<polyline" in page
+    )
     shutil.rmtree(out / "report_files")
     (out / "report.html").unlink()
     assert saliency("report", str(out))[0] == 0

@@ -1,15 +1,18 @@
-"""report.html in headless Chromium, opened from disk."""
+"""report.html and summary.html in headless Chromium, opened from disk."""
 
 import io
 import os
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from matplotlib import colormaps
 from PIL import Image
+from pypdf import PdfReader
 
-from report_folders import HandMadeRun, spot
+from report_folders import HandMadeRun, detector, regressor, spot
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -20,24 +23,33 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=[*OFFLINE, "--disable-gpu"]).new_page(
+            offline=True
+        )
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a report, and fails the test on a script error or a request that leaves the disk."""
-    page, problems = browser.new_page(offline=True), []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request))
+def visit(tab):
+    """Opens a report afresh, and fails the test on a script error or a request that leaves the disk."""
+    problems = []
+    listeners = {
+        "pageerror": lambda error: problems.append(error),
+        "request": lambda request: request.url.startswith(("file:", "data:")) or problems.append(request),
+    }
 
-    def go(path):
-        page.goto(path.as_uri())
-        return page
+    def go(path, view="", width=1280):
+        tab.goto("about:blank")
+        tab.set_viewport_size({"width": width, "height": 720})
+        tab.goto(path.as_uri() + view)
+        return tab
 
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield go
-    page.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert not problems
 
 
@@ -59,6 +71,43 @@ def report(tmp_path_factory):
     return run.build(records)
 
 
+@pytest.fixture(scope="module")
+def hundred(tmp_path_factory):
+    """Images 000 to 099, all true ants, of which every tenth is called a bee. Ten maps of top2 are blank."""
+    run, records = HandMadeRun(tmp_path_factory.mktemp("hundred")), []
+    for n in range(100):
+        photo = run.photo(f"{n:03}")
+        for method in ("gradcam", "saliency"):
+            facts = {"method": method, **photo}
+            records.append(run.record(f"{n:03}", 0, int(n % 10 == 0), **facts))
+            flags = ["blank"] * (n < (3 if method == "gradcam" else 7))
+            records.append(run.record(f"{n:03}", 0, int(n % 10 == 0), target="top2", flags=flags, **facts))
+    run.find((1, ["020", "021", "030"], ["020", "030"], [20, 0, 60, 40]), (0, ["055"], [], [20, 0, 60, 40]))
+    return run.build(records)
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    """Long class names and two that read from right to left, long file names, and white photos."""
+    classes = [
+        "\u05db\u05dc\u05d1",
+        "\u05e9\u05d5\u05e2\u05dc",
+        *(f"golden retriever {n}" for n in range(10)),
+    ]
+    run, records = HandMadeRun(tmp_path_factory.mktemp("awkward"), classes=classes), []
+    for n in range(12):
+        key = f"a/rather/long/way/down/to/the/photo_{n:04}.jpg"
+        facts = {"metrics": {"deletion": 0.5}, "curves": {"deletion": [1, 0]}, **run.photo(key, "white")}
+        records.append(run.record(key, n, n or 1, boxes=[[30, 20, 90, 60]], **facts))
+    records.append(run.record(key, n, n, method="rise", **facts | {"metrics": {"deletion": 0.1}}))
+    return run.build(records)
+
+
+@pytest.fixture(scope="module")
+def detections(tmp_path_factory):
+    return detector(tmp_path_factory.mktemp("detect")).out / "report.html"
+
+
 def expect_cards(page, names):
     expect(page.locator("#cards .name")).to_have_text(list(names))
 
@@ -75,12 +124,12 @@ def colours(canvas, *places):
 def test_the_top_of_the_page_sums_up_the_run(visit, report):
     page = visit(report)
     expect(page.locator(".stats b")).to_have_text(["6", "50.0%", "2", "1"])
-    expect(page.locator("#matrix button")).to_have_text(list("110011"))
+    expect(page.locator("#matrix .cell")).to_have_text(list("110011"))
     expect(page.locator(".warning:visible")).to_have_text(["2 rows match no image."])
     expect(page.locator("#failures")).to_contain_text("broken.jpg")
     expect(page.locator(".note")).to_contain_text(["1 map flagged class_insensitive"])
     expect(page.locator(".note")).to_have_count(1)
-    expect(page.locator("#mean-maps .card")).to_contain_text(["bees2 maps", "wasps2 maps", "ants1 map"])
+    expect(page.locator("#means, #findings")).to_be_hidden()
     expect(page.locator(".ranking:visible b")).to_have_text(["0.400"])
     page.select_option("#target", "truth")
     points = page.locator(".ranking:visible polyline").get_attribute("points")
@@ -104,11 +153,9 @@ def test_filters_and_sorting(visit, report):
     page.click("#clear")
     page.fill("[name=text]", "E")
     expect_cards(page, "e")
-    page.click("#matrix [data-truth='1'][data-predicted='2']")
+    page.click("#matrix [href='#truth=1&predicted=2']")
     expect_cards(page, "c")
-    page.click("#mean-maps .card")
-    expect_cards(page, "bd")
-    page.click("[data-flag]")
+    page.click(".note a")
     expect_cards(page, "d")
     expect(page.locator("#method")).to_have_value("random")
 
@@ -150,23 +197,29 @@ def test_names_stay_text_and_reach_their_files(visit, tmp_path):
         (run.out / path).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (120, 80), "lime").save(run.out / path)
         records.append(run.record(name, 0, 1, method="saliency", files={"overlay": path}))
+    run.find((0, sorted(names), names, [0, 0, 9, 9]), note=markup[0])
     page = visit(run.build([*records, run.failure(markup[0] + "!", markup[1])]))
     shown = [name.replace("\udce9", "\\xe9") for name in sorted(names)]
     expect_cards(page, shown)
-    expect(page.locator("#pairs button")).to_have_text(" → ".join(markup))
+    expect(page.locator("#pairs a")).to_have_text(" → ".join(markup))
     page.click("#cards .card")
     for name in shown:
         expect(page.locator("#detail-name")).to_have_text(name)
         assert colours(page.locator("figure canvas"), (0.5, 0.5)).tolist() == [[0, 255, 0]]
         page.keyboard.press("ArrowRight")
-    assert page.locator("img").count() == 0 and page.title() == "tiny: saliency report"
+    assert page.locator("img").count() == len(names) and page.title() == "tiny: saliency report"
+    for crop, name in zip(page.locator(".crops a").all(), sorted(names), strict=True):
+        page.evaluate("view => { location.hash = view }", crop.get_attribute("href"))
+        expect(page.locator("#detail-name")).to_have_text(name.replace("\udce9", "\\xe9"))
+    assert visit(run.out / "summary.html").title() == "tiny: saliency summary"
+    assert page.locator("script, img:not([src^='data:'])").count() == 0
 
 
 def test_a_large_run_loads_only_what_is_shown(visit, tmp_path):
     run = HandMadeRun(tmp_path)
     page = visit(run.build(run.record(f"{n:04}", metrics={"drop": n / 2000}) for n in range(2000)))
     loaded = []
-    page.on("request", lambda request: loaded.append(request.url))
+    page.on("request", listener := lambda request: loaded.append(request.url))
     page.reload()
     page.get_by_role("button", name="Last").first.click()
     expect_cards(page, map(str, range(1968, 2000)))
@@ -174,7 +227,8 @@ def test_a_large_run_loads_only_what_is_shown(visit, tmp_path):
     page.keyboard.press("ArrowLeft")
     expect(page.locator("figcaption")).to_contain_text("drop 0.984")
     expect(page.locator("#cards .name").last).to_have_text("1967")
-    assert sum(url.endswith(".js") for url in loaded) <= 7  # of 65
+    page.remove_listener("request", listener)
+    assert sum(url.endswith(".js") for url in loaded) <= 7  # of over 65
 
 
 def test_missing_photos_and_files_are_explained(visit, tmp_path):
@@ -187,3 +241,237 @@ def test_missing_photos_and_files_are_explained(visit, tmp_path):
     shutil.rmtree(run.out / "report_files")
     page.reload()
     expect(page.locator("#lost")).to_be_visible()
+
+
+def expect_controls(page, **values):
+    for name, value in values.items():
+        expect(page.locator(f"[name={name}]")).to_have_value(value)
+
+
+def test_the_view_survives_a_reload_and_being_sent(visit, report):
+    page = visit(report)
+    for name, value in (("method", "random"), ("target", "top1"), ("outcome", "wrong"), ("order", "name")):
+        page.select_option(f"[name={name}]", value)
+    page.locator("nav .opacity").fill("0.8")
+    page.locator("#cards .card").last.click()
+    view = "#" + page.url.partition("#")[2]
+    for come_back in (page.reload, lambda: visit(report, view)):
+        come_back()
+        expect(page.locator("#detail-name")).to_have_text("c")
+        page.keyboard.press("Escape")
+        expect(page.locator("#cards .card").last).to_be_focused()
+        expect_cards(page, "bc")
+        expect_controls(page, method="random", target="top1", outcome="wrong", order="name")
+        expect(page.locator("nav .opacity")).to_have_value("0.8")
+    page.click("nav [href='#overview']")
+    assert page.url.endswith(view.removesuffix("&image=c"))
+
+
+def test_an_address_may_ask_for_what_is_not_there(visit, report):
+    page = visit(report, "#method=x&target=x&truth=9&flag=x&order=-x&page=9&image=x&opacity=x")
+    expect_cards(page, "cbdae")
+    expect_controls(page, method="gradcam", target="", truth="", order="worst")
+    expect(page.locator("#detail")).to_be_hidden()
+
+
+def test_back_closes_the_image_and_the_controls_tell_the_truth(visit, report):
+    page = visit(report)
+    page.select_option("#method", "random")
+    page.select_option("[name=outcome]", "wrong")
+    page.click("#cards .card")
+    page.keyboard.press("ArrowRight")
+    page.go_back()
+    expect(page.locator("#detail")).to_be_hidden()
+    expect_cards(page, "cb")
+    page.go_back()
+    expect_cards(page, "cbdae")
+    expect_controls(page, method="random", outcome="")
+    page.go_forward()
+    page.goto("about:blank")
+    page.go_back()  # where a browser fills in the controls itself
+    expect_cards(page, "cb")
+    expect_controls(page, method="random", outcome="wrong")
+
+
+def test_the_place_and_the_focus_are_kept(visit, hundred):
+    page = visit(hundred, "#order=name")
+    above, below = (page.locator(".card-pager").nth(at).get_by_text("Next") for at in (0, 1))
+    below.click()
+    expect(above).to_be_focused()
+    expect(above).to_be_in_viewport()
+    for control, value in (("#method", "saliency"), ("#target", "top2")):
+        page.select_option(control, value)
+        expect(page.locator("#cards .name").first).to_have_text("048")
+    above.press("Enter")  # to the last page, where it has nowhere further to go
+    expect_cards(page, ["096", "097", "098", "099"])
+    expect(above).to_be_focused()
+    page.click("#cards .card")
+    for key in ("ArrowLeft", "ArrowLeft", "Escape"):
+        page.keyboard.press(key)
+    card = page.locator("#cards .card", has_text="094")
+    expect(card).to_be_focused()
+    expect(card).to_be_in_viewport()
+    assert "page=2" in page.url and "image" not in page.url
+
+
+def test_every_count_opens_that_many_images(visit, hundred):
+    page = visit(hundred, "#target=top1&outcome=right")
+    expect(page.locator(".note")).to_contain_text("10 maps flagged blank")
+    for words, count in (("Grad-CAM: 3 images", 3), ("Saliency: 7 images", 7)):
+        page.get_by_text(words).click()
+        expect(page.locator("#cards .about")).to_have_text([re.compile("blank · top2")] * count)
+    page.select_option("#target", "top2")
+    expect(page.locator("#mean-maps .card")).to_have_text([re.compile("ants84 maps")])  # and none of 9 bees
+    page.click("#mean-maps .card")
+    expect(page.locator("#matches")).to_have_text("84 of 100 images")
+    expect(page.locator("#means")).to_contain_text("rules nothing out")
+
+
+def test_the_findings_come_first_and_lead_to_their_images(visit, hundred):
+    page = visit(hundred)
+    expect(page.locator("h2").first).to_have_text("Findings")
+    expect(page.locator(".sentence")).to_have_text(["A pattern is in 3 images.", "A pattern is in 1 images."])
+    expect(page.locator(".badge")).to_have_text(["confirmed", "not confirmed"])
+    expect(page.locator(".finding .links a")).to_have_text(
+        ["See the 3 images", "See the 2 mistakes", "See the 1 image"]
+    )
+    page.locator(".crops a").nth(1).click()
+    expect(page.locator("#detail-name")).to_have_text("021")
+    page.keyboard.press("Escape")
+    expect(page.locator("#matches")).to_have_text("100 of 100 images")
+    page.get_by_text("See the 3 images").click()
+    expect_cards(page, ["020", "030", "021"])
+    expect(page.locator("#subset")).to_be_in_viewport()
+    page.get_by_text("See the 2 mistakes").click()
+    page.reload()
+    expect_cards(page, ["020", "030"])
+    assert page.url.endswith("#mistakes=1")
+
+
+def test_a_narrow_screen_keeps_names_and_labels_readable(visit, awkward):
+    page = visit(awkward, width=390)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator("#matrix bdi").evaluate_all(
+        """names => names.length == 24 && names.every(name => {
+            const own = name.getBoundingClientRect(), cell = name.parentNode.getBoundingClientRect();
+            const isWhole = own.width <= cell.width && own.height <= cell.height;
+            return isWhole && Math.min(own.width, own.height) < 45;
+        })"""
+    )
+    assert min(label.bounding_box()["height"] for label in page.locator(".plot text").all()) >= 12
+    card, name = (page.locator(it).first.bounding_box() for it in ("#cards .card", "#cards .name bdi"))
+    assert name["x"] < card["x"] < name["x"] + name["width"] <= card["x"] + card["width"]  # its start is cut
+
+
+def test_right_to_left_names_do_not_turn_the_arrow(visit, awkward):
+    true, predicted = visit(awkward).locator("#pairs bdi").all()
+    assert true.inner_text() == "\u05db\u05dc\u05d1"
+    assert true.bounding_box()["x"] < predicted.bounding_box()["x"]
+
+
+def test_a_ranking_shows_its_counts_and_puts_one_image_last(visit, awkward):
+    page = visit(awkward)
+    expect(page.locator(".ranking th")).to_have_text(["Grad-CAM", "RISE"])
+    expect(page.locator(".ranking .count")).to_have_text(["12 images", "1 image"])
+
+
+def test_boxes_show_on_white_and_have_a_legend(visit, awkward):
+    page = visit(awkward)
+    expect(page.locator("#gallery .legend > :visible")).to_contain_text(["much evidence", "not seen"])
+    page.click("#cards .card")
+    across = colours(page.locator("#detail canvas").first, *((x / 400, 0.5) for x in range(90, 110)))
+    assert across[0].min() > 250 and across.max(1).min() < 80
+    expect(page.locator("#detail .legend > :visible")).to_contain_text(
+        ["much evidence", "not seen", "true box"]
+    )
+
+
+def test_every_card_is_printed(visit, hundred):
+    page = visit(hundred)  # and never scrolled
+    page.wait_for_function("[...document.querySelectorAll('#cards canvas')].filter(it => it.paint)[47]")
+    pages = PdfReader(io.BytesIO(page.pdf())).pages
+    pictures = [it.image for each in pages for it in each.images if it.image.size == (384, 256)]
+    assert len(pictures) == 48 and all(np.ptp(np.asarray(it.convert("L"))) > 50 for it in pictures)
+
+
+def test_a_page_without_its_files_shows_the_worst_mistakes_and_no_dead_link(visit, hundred, tmp_path):
+    page = visit(hundred)
+    expect(page.locator("nav .file:visible")).to_have_count(2)
+    page = visit(Path(shutil.copy(hundred, tmp_path)))
+    expect(page.locator("#lost")).to_be_in_viewport()
+    expect(page.locator("#worst .name")).to_have_text([f"{n:03}" for n in range(0, 100, 10)])
+    expect(page.locator("a[href]:visible")).to_have_text(["Overview", "Findings"])
+    expect(page.locator("canvas:visible")).to_have_count(0)
+
+
+def test_only_saved_files_that_are_there_are_linked(visit, tmp_path):
+    run = HandMadeRun(tmp_path)
+    (run.out / "a.npy").write_bytes(b"raw")
+    page = visit(run.build([run.record("a", files={"raw": "a.npy", "overlay": "gone.png"})]), "#image=a")
+    expect(page.locator("figcaption a:visible")).to_have_text(["raw"])
+
+
+def test_the_summary_needs_no_other_file(visit, hundred, tmp_path):
+    page = visit(Path(shutil.copy(hundred.with_name("summary.html"), tmp_path)), width=390)
+    expect(page.locator("#accuracy")).to_have_text("90.0%")
+    expect(page.locator(".sentence")).to_have_count(2)
+    assert page.locator("img").evaluate_all("all => all.filter(it => it.naturalWidth).length") == 4 + 2 * 10
+    assert page.locator("a, script").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_detectors_report(visit, detections):
+    page = visit(detections)
+    stats = ["3images", "3labelled", "0.968precision", "0.968recall", "30found", "1false", "1missed"]
+    expect(page.locator(".stats > div")).to_have_text([*stats, "2wrong images", "0failed"])
+    expect(page.locator("#accuracy, #matrix, #pairs, #means:visible, .note, .warning:visible")).to_have_count(
+        0
+    )
+    expect(page.locator("#classes tbody td")).to_have_text(
+        ["0.968", "1.000", "30", "1", "0", "n/a", "0.000", "0", "0", "1"]
+    )
+    expect_cards(page, ["gap", "crowd", "void"])
+    expect(page.locator(".remark")).to_have_text(["missed: dog", "false: person", ""])
+    shown = ["missed: dog 5.0%", "top12: person 88.0% (false)", "all: nothing found"]
+    expect(page.locator("#cards .about")).to_have_text(shown)
+    across = colours(page.locator("#cards canvas").first, *((x / 400, 0.5) for x in range(190, 230)))
+    assert across[:20].max(1).min() < 140 and across[20:].min() > 250  # the dog's left edge, on a white photo
+    expect(page.locator("#gallery .legend")).to_contain_text("what the map explains", use_inner_text=True)
+    page.select_option("[name=outcome]", "right")
+    expect_cards(page, ["void"])
+    page.click("#classes a:has-text('dog')")
+    expect_cards(page, ["gap"])
+
+
+def test_an_image_with_many_targets(visit, detections):
+    page = visit(detections, "#image=crowd")
+    names = [f"top{n}" for n in range(1, 31)]
+    expect(page.locator("#target option")).to_have_text(["automatic", *names, "all", "missed"])
+    expect(page.locator(".target h3")).to_have_count(24)
+    page.click("#more")
+    expect(page.locator(".target h3")).to_have_text([re.compile(f"^{name}: person") for name in names])
+    expect(page.locator("#detail .legend > :visible")).to_contain_text(["explains", "right", "false"])
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#detail-body")).to_contain_text("nothing found")
+
+
+def test_a_regressors_report(visit, tmp_path):
+    page = visit(regressor(tmp_path).out / "report.html")
+    expect(page.locator("#mean-absolute-error")).to_have_text("5.000")
+    assert page.locator(".scatter path").get_attribute("d") == "M0.0 142.5h0M200.0 112.5h0M400.0 11.2h0"
+    expect_cards(page, "bca")
+    expect(page.locator(".said")).to_have_text(["age 30", "age 57", "age 22"])
+    expect(page.locator("[name=outcome]")).to_be_hidden()
+    expect(page.locator("#gallery .legend > :visible").first).to_contain_text("lower")
+    page.select_option("[name=order]", "-value")
+    expect_cards(page, "cba")
+    page.click("#cards .card")
+    expect(page.locator(".rank")).to_have_text(["age57 (true 60)"])
+
+
+def test_a_group_leads_to_its_images_and_is_in_the_summary(visit, tmp_path):
+    run, sites = HandMadeRun(tmp_path), {"a": "St Ann & Co", "b": "north", "c": "St Ann & Co"}
+    page = visit(run.build(run.record(key, 0, group={"column": "site", "name": sites[key]}) for key in sites))
+    page.click(".groups a:has-text('St Ann')")
+    expect_cards(page, "ac")
+    assert "<bdi>St Ann &amp; Co</bdi>" in (run.out / "summary.html").read_text("utf-8")

@@ -10,7 +10,7 @@ from saliency_cli.analysis.scorecards import Scoring
 from saliency_cli.analysis.significance import Sample, wilson
 from saliency_cli.catalog import CENTRE, METRICS
 from saliency_cli.store.record import NamedClass, Record, Result, best_informed, split
-from saliency_cli.targets import keyword_target
+from saliency_cli.targets import keyword_target, natural_order
 
 _FEWEST_TO_JUDGE = 10
 _NEAR_CHANCE = 0.15  # of the way from chance to perfect
@@ -126,14 +126,23 @@ class Totals:
         )
 
     def ranking(self) -> list[Score]:
-        """Grouped by metric and target, with the best method of each group first."""
+        """Grouped by metric and target, with the best method of each group first.
+
+        A method that was measured on at most half as many images as another never goes before it.
+        """
         scores = [
             Score(*key, sample.mean, *_interval(sample, *key[:2]), sample.count)
             for key, sample in self._samples.items()
         ]
 
-        def place(score: Score) -> tuple[int, str, float, str]:
+        most = Counter[tuple[str, str]]()
+        for score in scores:
+            most[score.metric, score.target] = max(most[score.metric, score.target], score.count)
+
+        def place(score: Score) -> tuple[object, ...]:
             merit = score.mean if METRICS[score.metric].higher_is_better else -score.mean
-            return list(METRICS).index(score.metric), score.target, -merit, score.method
+            halvings = (most[score.metric, score.target] // score.count).bit_length()
+            group = list(METRICS).index(score.metric), natural_order(score.target), score.target
+            return *group, halvings, -merit, score.method
 
         return sorted(scores, key=place)

@@ -93,7 +93,7 @@ def stats(settings: Settings) -> None:
 
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's output folder.")]) -> None:
-    """Rebuild report.html and results.csv, also for an interrupted run."""
+    """Rebuild report.html, summary.html and results.csv, also for an interrupted run."""
     from saliency_cli.report.build import build_report
     from saliency_cli.store.folder import OutputFolder
     from saliency_cli.store.runfile import RunFile

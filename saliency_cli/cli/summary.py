@@ -1,6 +1,7 @@
 """The few lines at the end of a run."""
 
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from saliency_cli.analysis.scorecards import Scorecard
@@ -9,6 +10,7 @@ from saliency_cli.catalog import METRICS
 from saliency_cli.cli.breakdown import print_groups
 from saliency_cli.cli.console import err, out, plain, print_table
 from saliency_cli.errors import counted
+from saliency_cli.store import paths
 from saliency_cli.store.record import NOTHING
 
 _MOST_CLASSES = 20
@@ -56,6 +58,8 @@ def print_summary(summary: Summary) -> None:
     out.print(plain(f"Output: {summary.output}"))
     for path in summary.files:
         out.print(plain(f"        {path}"))
+    if any(Path(path).name == paths.REPORT for path in summary.files):
+        out.print(plain(f"        {Path(summary.output, paths.SUMMARY)} (one file, to send)"))
 
 
 def print_failures(summary: Summary) -> None:

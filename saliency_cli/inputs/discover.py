@@ -22,7 +22,7 @@ _OUTPUT_SIGNS = (
     {paths.RUN_FILE, paths.LOCK},
     {paths.CHANNELS, paths.CHANNEL_PLOT},
 )
-_OUR_FILES = frozenset({paths.REPORT, paths.RESULTS}.union(paths.OWN_NAMES, *_OUTPUT_SIGNS))
+_OUR_FILES = frozenset({paths.REPORT, paths.SUMMARY, paths.RESULTS}.union(paths.OWN_NAMES, *_OUTPUT_SIGNS))
 
 
 @dataclass(frozen=True)

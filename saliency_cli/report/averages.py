@@ -1,6 +1,6 @@
 """Means over images: each class's map, and each method's deletion and insertion curves."""
 
-import base64
+from array import array
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from saliency_cli.analysis.map_pairs import sketch_values
 from saliency_cli.catalog import METHODS, Kind
-from saliency_cli.imaging.render import is_signed, sketch
+from saliency_cli.imaging.render import sketch
 from saliency_cli.store.record import Result
 
+FEWEST_MAPS = 20  # in a mean of fewer, single photos show as spots
 _FRAME = 40  # cells a side on which the outer tenth is whole cells
 
 
@@ -49,22 +51,23 @@ class MeanMaps:
         self._sums: dict[tuple[str, str], dict[int, dict[tuple[int, ...], _Sum]]] = defaultdict(
             lambda: defaultdict(lambda: defaultdict(_Sum))
         )
+        self._rows: dict[tuple[str, str, int], array[int]] = defaultdict(lambda: array("i"))
 
-    def add(self, record: Result) -> None:
-        if "blank" not in record.flags and record.class_index is not None:
-            levels = np.frombuffer(base64.b64decode(record.sketch.levels), np.uint8).reshape(
-                -1, record.sketch.width
-            )
+    def add(self, record: Result, row: int) -> None:
+        has_own_place = record.outline or record.object_box  # so its mean says only where such objects are
+        if "blank" not in record.flags and record.class_index is not None and not has_own_place:
+            levels = sketch_values(record)
             self._sums[record.method, record.target][record.class_index][levels.shape].add(levels)
+            self._rows[record.method, record.target, record.class_index].append(row)
 
     def of(self, method: str, target: str) -> list[dict[str, Any]]:
-        kind, means = kind_of(method), []
+        """Each mean of enough maps, with the gallery's rows that it was made of."""
+        means = []
         for index, sums in sorted(self._sums[method, target].items()):
-            count, shape = sum(part.count for part in sums.values()), max(sums)
-            total = np.sum([_resized(part.total, shape) for part in sums.values()], 0)
-            mean = total / count - (127.5 if is_signed(kind) else 0)
-            border = round(_border_share(mean), 3)
-            means.append({"index": index, "count": count, "border": border, "sketch": sketch(mean, kind)})
+            if len(rows := self._rows[method, target, index]) >= FEWEST_MAPS:
+                mean = np.sum([_resized(part.total, max(sums)) for part in sums.values()], 0) / len(rows)
+                border, drawn = round(_border_share(mean), 3), sketch(mean, kind_of(method))
+                means.append({"index": index, "rows": rows.tolist(), "border": border, "sketch": drawn})
         return means
 
 

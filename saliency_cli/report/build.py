@@ -1,95 +1,118 @@
-"""From an output folder to report.html and results.csv, in one pass over the manifest."""
+"""From an output folder to report.html, summary.html and results.csv, in one pass over the manifest."""
 
 import base64
+import bisect
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from importlib.resources import files
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from saliency_cli import __version__
-from saliency_cli.analysis.totals import Totals, current, wilson
+from saliency_cli.analysis.saved_run import SavedRun
+from saliency_cli.analysis.totals import Totals, current
 from saliency_cli.catalog import CONTROLS, METHODS
-from saliency_cli.errors import warn
+from saliency_cli.errors import UsageError, warn
 from saliency_cli.host import usable_cores
 from saliency_cli.imaging.decode import Decoder
 from saliency_cli.imaging.render import SIGNED_COLORMAP, SKETCH_SIDE, is_signed, palette
 from saliency_cli.report import overview, thumbnails
 from saliency_cli.report.assets import Assets
-from saliency_cli.report.averages import MeanCurves, MeanMaps, kind_of
+from saliency_cli.report.averages import FEWEST_MAPS, MeanCurves, MeanMaps, kind_of
+from saliency_cli.report.embedded import crops, exhibit
+from saliency_cli.report.entry import Entry
 from saliency_cli.report.gallery import Gallery
-from saliency_cli.report.spreadsheet import ResultsTable, printable
+from saliency_cli.report.pages import render, without_folders
+from saliency_cli.report.spreadsheet import ResultsTable
 from saliency_cli.store import paths
+from saliency_cli.store.findings import Findings
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
 from saliency_cli.store.record import Record, split
 from saliency_cli.store.runfile import RunFile
-from saliency_cli.targets import reading_order
 
 _IMAGES_AT_ONCE = 64
 _FAILURES_LISTED = 200
+_FINDINGS, _CROPS, _WORST = 12, 10, 24  # the pictures inside the pages, whatever the size of the run
 
 
 @dataclass
 class _Contents:
     totals: Totals
     gallery: Gallery
+    findings: Findings
+    worst: list[Entry] = field(default_factory=list)
     means: MeanMaps = field(default_factory=MeanMaps)
     curves: MeanCurves = field(default_factory=MeanCurves)
     failures: list[tuple[str, str]] = field(default_factory=list)
     without_photo: int = 0
 
-    def add(self, records: list[Record], photo: str | None) -> None:
+    def add(self, records: list[Record], photo: str | None) -> Entry | None:
         self.totals.add(records)
         done, failed = split(records)
-        if done:
-            self.gallery.add(done, photo)
-            self.without_photo += photo is None
-        for record in done:
-            self.means.add(record)
-            self.curves.add(record)
         if failed and len(self.failures) < _FAILURES_LISTED:
             self.failures.append((failed[-1].image, failed[-1].error.message))
+        if not done:
+            return None
+        entry = Entry(done, photo)
+        row = self.gallery.add(entry)
+        bisect.insort(self.worst, entry, key=lambda it: it.place)
+        del self.worst[_WORST:]
+        self.without_photo += photo is None
+        for record in done:
+            self.means.add(record, row)
+            self.curves.add(record)
+        return entry
 
 
 def build_report(folder: OutputFolder) -> list[Path]:
-    """Write the page and the table of whatever the manifest holds. The caller holds the folder's lock."""
+    """Write the pages and the table of whatever the manifest holds. The caller holds the folder's lock."""
     run = RunFile.require(folder)
-    assets = Assets(folder)
-    found = _Contents(Totals(len(run.card.classes), run.card.task), Gallery(assets))
-    with folder.writing(), tempfile.TemporaryFile("w+", encoding="ascii", dir=folder.root) as spool:
-        results = ResultsTable(spool)
-        for records, photo in _images(folder, run):
-            found.add(records, photo)
-            results.add(records)
-        table = results.write(folder)
-    warnings = [*run.warnings, *filter(None, [found.totals.near_chance])]
+    assets, totals = Assets(folder), Totals(len(run.card.classes), run.card.task)
+    found = _Contents(totals, Gallery(assets, run.card), _findings(folder))
+    with folder.writing(), Manifest(folder, strict=True) as manifest:
+        saved = SavedRun(run, manifest)
+        with tempfile.TemporaryFile("w+", encoding="ascii", dir=folder.root) as spool:
+            results = ResultsTable(spool)
+            for records, photo in _images(saved):
+                results.add(records, found.add(records, photo))
+            table = results.write(folder)
+        shared = _shared(saved, found)
+    warnings = [*run.warnings, *filter(None, [totals.near_chance])]
     if found.without_photo:
         warnings.append(
             f"Photos that have moved or changed since the run: {found.without_photo:,}. "
             "The report shows their saved overlays, or the maps alone."
         )
         warn(warnings[-1])
-    folder.write(paths.REPORT, printable(_page(run, found, assets, warnings)).encode())
+    shared["warnings"] = list(dict.fromkeys(warnings))
+    folder.write(paths.SUMMARY, render("summary.html", **shared, linked=False))
+    folder.write(paths.REPORT, _report(run, found, assets, shared))
     assets.remove_unused()
     return [folder.root / paths.REPORT, table]
 
 
-def _images(folder: OutputFolder, run: RunFile) -> Iterator[tuple[list[Record], str | None]]:
+def _findings(folder: OutputFolder) -> Findings:
+    try:
+        return Findings.read(folder) or Findings()
+    except UsageError as error:  # the rest of the report is still true
+        warn(error.message)
+        return Findings(note=f"{paths.FINDINGS} could not be read. Run again with --findings.")
+
+
+def _images(run: SavedRun) -> Iterator[tuple[list[Record], str | None]]:
     """Each image's records and thumbnail, in the order of their keys."""
-    decoder = Decoder(run.settings["max_pixels"], run.settings["icc"], keep_longer=thumbnails.SIDE)
+    folder, settings = run.folder, run.file.settings
+    decoder = Decoder(settings["max_pixels"], settings["icc"], keep_longer=thumbnails.SIDE)
 
     def photo(records: list[Record]) -> str | None:
         done, _ = split(records)
         return thumbnails.ensure_thumbnail(folder, done[0], decoder) if done else None
 
-    with Manifest(folder, strict=True) as manifest, ThreadPoolExecutor(usable_cores()) as pool:
-        waiting = map(current, manifest.distinct_images())
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        waiting = map(current, run.manifest.distinct_images())
         while images := list(islice(waiting, _IMAGES_AT_ONCE)):
             # Threads pay only where there is something to decode.
             saved = all(
@@ -114,54 +137,67 @@ def _methods(run: RunFile, pairs: list[tuple[str, str]]) -> dict[str, dict[str, 
     }
 
 
-def _page(run: RunFile, found: _Contents, assets: Assets, warnings: list[str]) -> str:
-    totals, gallery, classes = found.totals, found.gallery, run.card.classes
-    methods = _methods(run, gallery.pairs)
-    data = {
-        **gallery.index(),
-        "classes": [printable(name) for name in classes],
+def _shared(saved: SavedRun, found: _Contents) -> dict[str, Any]:
+    """What both pages show. The worst images are all mistakes, if there are any."""
+    totals, gallery, scorecard = found.totals, found.gallery, found.totals.scoring.scorecard()
+    run, methods = saved.file, _methods(saved.file, gallery.pairs)
+    worst = [entry for entry in found.worst if entry.outcome == found.worst[0].outcome]
+    given = [each for it in run.settings.values() for each in (it if isinstance(it, list) else [it])]
+    known = [it for it in (*given, run.card.name, run.card.weights.source) if isinstance(it, str)]
+    return {
+        "short": partial(without_folders, known=known),
+        "card": run.card,
         "methods": methods,
-        "targets": sorted(dict.fromkeys(target for _, target in gallery.pairs), key=reading_order),
+        "colormaps": (run.settings["colormap"], SIGNED_COLORMAP),
+        "totals": totals,
+        "outcomes": gallery.outcomes,
+        "measure": gallery.measure,
+        "stats": overview.headline(totals, scorecard, gallery.outcomes),
+        "scorecard": scorecard,
+        "scatters": overview.scatters(scorecard),
+        "pairs": overview.confused_pairs(totals),
+        "matrix": overview.confusion_matrix(totals),
+        "findings": found.findings,
+        "crops": [list(crops(it.examples[:_CROPS], saved)) for it in found.findings.findings[:_FINDINGS]],
+        "worst": [exhibit(entry, saved, list(methods)) for entry in worst],
+    }
+
+
+def _report(run: RunFile, found: _Contents, assets: Assets, shared: dict[str, Any]) -> bytes:
+    gallery = found.gallery
+    data = gallery.index()
+    numbered = list(enumerate(found.findings.findings, 1))
+    of_findings = {
+        "finding": {number: gallery.rows_of(it.image_keys) for number, it in numbered},
+        "mistakes": {number: gallery.rows_of(it.mistake_keys) for number, it in numbered},
+    }
+    data["sets"] |= {name: gallery.publish_sets(sets) for name, sets in of_findings.items()}
+    data |= {
+        "methods": shared["methods"],
         "series": [
             {
                 "method": method,
                 "target": target,
-                "means": assets.publish(found.means.of(method, target)),
-                **gallery.columns_of(method, target),
+                "metrics": gallery.metrics_of(method, target),
+                "means": assets.publish(means) if (means := found.means.of(method, target)) else None,
             }
             for method, target in gallery.pairs
         ],
-        "palettes": [
-            base64.b64encode(palette(n)).decode() for n in (run.settings["colormap"], SIGNED_COLORMAP)
-        ],
+        "palettes": [base64.b64encode(palette(name)).decode() for name in shared["colormaps"]],
         "alpha": run.settings["alpha"],
         "folder": paths.REPORT_ASSETS,
     }
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "page"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    pages.filters["thousands"] = "{:,}".format
-    pages.filters["percent"] = "{:.1%}".format
-    pages.globals["inline"] = lambda name: (files(__package__) / "page" / name).read_text("utf-8")
-    return pages.get_template("report.html").render(
-        version=__version__,
-        card=run.card,
-        settings=overview.settings_table(run),
-        classes=classes,
-        methods=methods,
-        totals=totals,
-        interval=wilson(totals.correct, totals.labelled) if totals.labelled else None,
-        warnings=list(dict.fromkeys(warnings)),
-        flags=totals.unexpected_flags.most_common(),
+    return render(
+        "report.html",
+        **shared,
+        linked=True,
+        of_findings=of_findings,
+        classes={side: gallery.classes(side) for side in ("truth", "predicted")},
+        flags=gallery.flagged(),
         meanings=overview.FLAG_MEANINGS,
         failures=found.failures,
-        pairs=overview.confused_pairs(totals),
-        matrix=overview.confusion_matrix(totals),
-        rankings=overview.rankings(totals, found.curves),
+        settings=overview.settings_table(run),
+        rankings=overview.rankings(found.totals, found.curves),
+        fewest_maps=FEWEST_MAPS,
         data=data,
     )

@@ -4,12 +4,14 @@ from collections import Counter
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from saliency_cli.analysis.scorecards import ClassRow, Scorecard
+from saliency_cli.analysis.significance import wilson
 from saliency_cli.analysis.totals import Score, Totals
 from saliency_cli.catalog import CONTROLS, METHODS, METRICS
 from saliency_cli.report.averages import MeanCurves
 from saliency_cli.store.runfile import RunFile
 
-_MATRIX_CLASSES, _PAIRS = 12, 10
+_MATRIX_CLASSES, _PAIRS, _SCATTERS = 12, 10, 8
 _UNSHOWN_SETTINGS = {"report", "overwrite", "dry_run", "json", "quiet", "verbose", "output", "ema_decay"}
 FLAG_MEANINGS = {
     "blank": "the method found no evidence for the class, which is common for one that was not predicted",
@@ -21,7 +23,20 @@ FLAG_MEANINGS = {
     "non_finite_pixels": "the image has NaN or infinite pixels",
     "drawn_on_input": "drawn on what the model saw, since its place in the photo could not be found",
     "profile_ignored": "the image's colour profile could not be used",
+    "unsure": "the answer explained is below --threshold, so the model does not stand by it",
 }
+
+
+class Stat(NamedTuple):
+    name: str
+    figure: str
+    caption: str
+
+
+class Scatter(NamedTuple):
+    row: ClassRow
+    low: float  # both axes run from low to high, so that right answers lie on the diagonal
+    high: float
 
 
 class Pair(NamedTuple):
@@ -29,6 +44,37 @@ class Pair(NamedTuple):
     predicted: int
     images: int
     share: float  # of the true class
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    if isinstance(value, int) or abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 10 else f"{value:.4g}"
+
+
+def headline(totals: Totals, scorecard: Scorecard | None, outcomes: Counter[str]) -> list[Stat]:
+    stats = [Stat("images", number(totals.images), "images")]
+    if totals.labelled:
+        low, high = wilson(totals.correct, totals.labelled)
+        caption = f"accuracy on {totals.labelled:,} labelled; 95% interval {low:.1%} to {high:.1%}"
+        stats.append(Stat("accuracy", f"{totals.accuracy:.1%}", caption))
+        stats.append(Stat("mistakes", number(totals.labelled - totals.correct), "wrong"))
+    elif scorecard:
+        stats.append(Stat("labelled", number(scorecard.images), "labelled"))
+        stats += [Stat(name.replace(" ", "-"), number(it), name) for name, it in scorecard.headline.items()]
+        if outcomes["wrong"] or outcomes["right"]:
+            stats.append(Stat("mistakes", number(outcomes["wrong"]), "wrong images"))
+    return [*stats, Stat("failed", number(totals.failed), "failed")]
+
+
+def scatters(scorecard: Scorecard | None) -> list[Scatter]:
+    plots = []
+    for row in [row for row in (scorecard.rows if scorecard else ()) if row.points][:_SCATTERS]:
+        low, high = min(map(min, row.points)), max(map(max, row.points))
+        plots.append(Scatter(row, low, high if high > low else low + (abs(low) or 1)))
+    return plots
 
 
 def _pairs(totals: Totals) -> dict[tuple[int, int], Pair]:
@@ -79,6 +125,7 @@ def rankings(totals: Totals, curves: MeanCurves) -> list[dict[str, Any]]:
                 "about": METRICS[metric],
                 "rows": [(score, verdict(score, control)) for score in scores],
                 "titles": {name: method.title for name, method in METHODS.items()},
+                "most": max(score.count for score in scores),
                 "least": least,
                 "span": max(score.high for score in scores) - least or 1,
                 "curves": lines,

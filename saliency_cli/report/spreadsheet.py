@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from saliency_cli.analysis.breakdown import group_of
-from saliency_cli.analysis.totals import truth_of
+from saliency_cli.report.entry import Entry
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder
-from saliency_cli.store.record import NamedClass, Record, Result, split
+from saliency_cli.store.record import NamedClass, Record, Result
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
 _COLUMNS = (
@@ -19,6 +19,7 @@ _COLUMNS = (
     *("prediction_index", "prediction", "prediction_probability"),
     *("truth_index", "truth", "truth_probability", "correct", "flags", "error", "source"),
 )
+_LAST_COLUMNS = ("value", "truth_value", "object_box", "verdict")  # so that no released column moves
 
 
 def printable(text: str) -> str:
@@ -39,6 +40,12 @@ def _class_cells(named: NamedClass | Result | None) -> list[Any]:
     return [named.class_index, named.label, named.probability] if named else [None] * 3
 
 
+def _last_cells(result: Result, entry: Entry) -> list[Any]:
+    answer = entry.answer_of(result)
+    box = result.object_box and " ".join(f"{side:g}" for side in result.object_box)
+    return [result.value, answer and answer.true_value, box, answer and answer.verdict]
+
+
 class ResultsTable:
     """Rows wait in a file, since the columns of metrics and saved files are known only at the end."""
 
@@ -48,26 +55,27 @@ class ResultsTable:
         self._kinds: set[str] = set()
         self._group: set[str] = set()  # its column, if any image has one
 
-    def add(self, records: Sequence[Record]) -> None:
-        truth = truth_of(split(records)[0])
-        group = {"group": found.name} if (found := group_of(split(records)[0])) else {}
+    def add(self, records: Sequence[Record], entry: Entry | None) -> None:
+        """One image's records, and the entry of those that succeeded."""
+        group = {"group": found.name} if entry and (found := group_of(entry.records)) else {}
         self._group.update(group)
         for record in records:
             result = record if isinstance(record, Result) else None
+            # A regressor has a truth for each output, and a classifier one for the image.
+            truth = entry.truth if entry and entry.judged is None else result.truth if result else None
             cells = [record.image, record.method, record.target, record.status, *_class_cells(result)]
             cells += _class_cells(result and result.prediction) + _class_cells(truth)
             cells += [
-                int(truth.class_index == result.prediction.class_index)
-                if truth and result and result.prediction
-                else None,
+                {"right": 1, "wrong": 0}.get(entry.outcome) if result and entry else None,
                 " ".join(result.flags if result else ()),
                 record.error and record.error.message,
                 record.source,
             ]
+            last = _last_cells(result, entry) if result and entry else [None] * len(_LAST_COLUMNS)
             metrics, files = result.metrics if result else {}, record.files
             self._metrics.update(metrics)
             self._kinds.update(files)
-            self._spool.write(json.dumps([cells, metrics | files | group]) + "\n")
+            self._spool.write(json.dumps([cells, metrics | files | group, last]) + "\n")
 
     def write(self, folder: OutputFolder) -> Path:
         extras = [*self._group, *sorted(self._metrics), *sorted(self._kinds)]
@@ -75,9 +83,9 @@ class ResultsTable:
 
         def fill(file: BinaryIO) -> None:
             table = csv.writer(codecs.getwriter("utf-8-sig")(file))  # Excel needs the mark to read UTF-8
-            table.writerow([*_COLUMNS, *map(text_cell, extras)])
-            for cells, named in map(json.loads, self._spool):
-                row = [*cells, *map(named.get, extras)]
+            table.writerow([*_COLUMNS, *map(text_cell, extras), *_LAST_COLUMNS])
+            for cells, named, last in map(json.loads, self._spool):
+                row = [*cells, *map(named.get, extras), *last]
                 table.writerow([text_cell(cell) if isinstance(cell, str) else cell for cell in row])
 
         return folder.write_table(paths.RESULTS, fill)

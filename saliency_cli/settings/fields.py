@@ -128,7 +128,7 @@ class Settings(BaseModel):
         "Output", "X", "Opacity of the map over the photo.", Scope.PICTURES)] = 0.5
     max_size: Annotated[int, Field(ge=0), About(
         "Output", "N", "Longest side of a picture; 0 keeps every size.", Scope.PICTURES)] = 2048
-    report: Annotated[bool, About("Output", "", "Also write report.html and results.csv.")] = False
+    report: Annotated[bool, About("Output", "", "Also write the report and results.csv.")] = False
     overwrite: Annotated[bool, About("Output", "", "Redo results; outdated ones are set aside.")] = False
     dry_run: Annotated[bool, About("Output", "", "Say what would be done, and write nothing.")] = False
 

@@ -7,6 +7,7 @@ from saliency_cli.catalog import FILE_KINDS, METHODS
 
 RUN_FILE, MANIFEST = "run.json", "manifest.jsonl"
 REPORT, RESULTS, REPORT_ASSETS = "report.html", "results.csv", "report_files"
+SUMMARY = "summary.html"  # the report in one file, to send
 CHANNELS, CHANNEL_PLOT = "channels.csv", "channels.png"
 FINDINGS = "findings.json"
 LOCK, SCRATCH = ".lock", ".partial"

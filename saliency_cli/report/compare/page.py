@@ -1,29 +1,23 @@
 """compare.html: one file with its pictures inside, of a size that does not grow with the runs."""
 
-import base64
-from collections.abc import Iterator
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-import jinja2
 import numpy as np
-from PIL import Image
 
-from saliency_cli import __version__
 from saliency_cli.analysis.changes import Change, Outcome
 from saliency_cli.analysis.comparison import Comparison, p_text
 from saliency_cli.analysis.saved_run import SavedRun
-from saliency_cli.imaging.geometry import Box
-from saliency_cli.imaging.render import SIGNED_COLORMAP, is_signed, palette
-from saliency_cli.report import thumbnails
+from saliency_cli.imaging.render import SIGNED_COLORMAP, is_signed
 from saliency_cli.report.averages import kind_of
+from saliency_cli.report.embedded import crops
 from saliency_cli.report.heatmap import Heatmap
+from saliency_cli.report.pages import environment, ramp
 from saliency_cli.report.redraw import look_of, redrawn, saved_photo
-from saliency_cli.store.findings import Finding
 from saliency_cli.store.record import Result
 
 _SHOWN = {Outcome.BROKEN: 18, Outcome.MENDED: 18, Outcome.CHANGED: 12, Outcome.SAME: 6}
-_SIDE, _CROP_SIDE, _CROPS = 320, 96, 5
+_SIDE, _CROPS = 320, 5
 _DOUBTS = {"blank": "blank map", "coarse": "coarse sketch", "no_photo": "photo not at hand"}
 
 
@@ -40,31 +34,24 @@ def page(comparison: Comparison) -> str:
         if len(own := cards.setdefault(change.outcome, [])) < _SHOWN[change.outcome]:
             own.append(_card(change, join.before, join.after))
     kinds = {is_signed(kind_of(it.method)) for own in cards.values() for card in own for it in card.maps}
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    pages = environment("compare")
     pages.filters |= {
-        "thousands": "{:,}".format,
         "percent": "{:.0%}".format,
         "p": p_text,
-        "embedded": _embedded,
         "last_name": lambda path: PureWindowsPath(path).name or path,
     }
     return pages.get_template("compare.html").render(
-        version=__version__,
         comparison=comparison,
         measure=join.measure,
         runs={"Before": join.before, "After": join.after},
         cards=cards,
         counts=comparison.outcomes,
-        crops=[list(_crops(fate.finding, join.before)) for fate in comparison.fates],
+        crops=[
+            [crop.picture for crop in crops(fate.finding.examples[:_CROPS], join.before)]
+            for fate in comparison.fates
+        ],
         scales={
-            signed: _colours(SIGNED_COLORMAP if signed else look_of(join.after)[0])
-            for signed in sorted(kinds)
+            signed: ramp(SIGNED_COLORMAP if signed else look_of(join.after)[0]) for signed in sorted(kinds)
         },
         doubts=_DOUBTS,
         Outcome=Outcome,
@@ -86,22 +73,3 @@ def _card(change: Change, before: SavedRun, after: SavedRun) -> Card:
 
 def _record(run: SavedRun, image: str, asked: tuple[str, str] | None) -> Result:
     return next(it for it in run.results(image) if asked in (None, (it.method, it.target)))
-
-
-def _crops(finding: Finding, run: SavedRun) -> Iterator[Image.Image]:
-    for example in finding.examples[:_CROPS]:
-        for record in run.results(example.image)[:1]:
-            if (photo := saved_photo(run, record, 2 * _SIDE)) is not None:
-                height, width, _ = photo.shape
-                box = Box(*example.box).scaled(width / record.image_size[0], height / record.image_size[1])
-                if (box := box.within((0, 0, width, height))).area:
-                    yield Image.fromarray(photo).resize((_CROP_SIDE, _CROP_SIDE), box=box)
-
-
-def _embedded(picture: Heatmap | Image.Image | np.ndarray) -> str:
-    jpeg = thumbnails.thumbnail(Image.fromarray(np.asarray(picture)))
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-
-
-def _colours(colormap: str) -> str:
-    return ", ".join(f"#{palette(colormap)[3 * level : 3 * level + 3].hex()}" for level in range(0, 256, 17))

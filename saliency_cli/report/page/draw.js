@@ -37,17 +37,63 @@ const loadPicture = (src) =>
     const image = element("img", { onload: () => resolve(image), onerror: () => resolve(null), src });
   });
 
-// Draws the photo with `map` on it, if one is given. `sharp` allows a saved picture in place of the sketch.
-async function drawMap(canvas, details, map, sharp) {
+// Each kind of line has a key of that name in the legend. A dark edge keeps it visible on any photo.
+const LINES = {
+  outline: { colour: "#fff" },
+  true: { colour: "#ffd400", dashes: [7, 5] },
+  found: { colour: "#5ad1ff" },
+  right: { colour: "#3ddc78" },
+  false: { colour: "#ff5252" },
+  missed: { colour: "#ffd400", dashes: [7, 5] },
+};
+
+function resetLegend(legend) {
+  for (const key of legend.children) key.hidden = true;
+}
+
+function addToLegend(legend, keys) {
+  for (const key of legend.children) key.hidden &&= !keys.includes(key.dataset.key);
+}
+
+// As [kind, [x, y, x, y...]]. A map has its outline, and the photo alone has the model's boxes.
+function linesOn(details, map, isLarge) {
+  const corners = ([left, top, right, bottom]) => [left, top, right, top, right, bottom, left, bottom];
+  const boxed = isLarge && !map ? (details.answers ?? []).filter((answer) => answer.box) : [];
+  return [
+    ...(isLarge && !boxed.some((answer) => answer.verdict) ? details.boxes : []).map((box) => ["true", corners(box)]),
+    ...boxed.map((answer) => [answer.verdict ?? "found", corners(answer.box)]),
+    ...(map?.outline ?? []).map((line) => ["outline", line]),
+  ];
+}
+
+function stroke(context, kind, points, width) {
+  context.beginPath();
+  for (let at = 0; at < points.length; at += 2) context.lineTo(points[at], points[at + 1]);
+  context.closePath();
+  context.lineJoin = "round";
+  for (const [strokeStyle, lineWidth, dashes] of [["#000", 2.2 * width], [LINES[kind].colour, width, LINES[kind].dashes]]) {
+    Object.assign(context, { strokeStyle, lineWidth }).setLineDash(dashes ?? []);
+    context.stroke();
+  }
+}
+
+// Draws the photo with `map` on it, if one is given, and shows in `legend` what it used.
+// A large one has boxes, and may use a saved picture in place of the sketch.
+async function drawMap(canvas, details, map, legend, isLarge) {
+  if (map?.empty) map = null;
   const [width, height] = details.size, method = map && data.methods[map.method];
   const scale = CANVAS_SIDE / Math.max(width, height);
   canvas.width = Math.max(1, Math.round(width * scale));
   canvas.height = Math.max(1, Math.round(height * scale));
   const photo = await loadPicture(details.photo);
-  const saved = map && (!photo || (sharp && method.fine)) && (await loadPicture(map.files.overlay ?? map.files.heatmap));
-  const colours = map?.sketch && !saved && !map.flags.includes("blank") && colourSketch(map.sketch, method.signed);
-  const rectangle = ([left, top, right, bottom]) => [left, top, right - left, bottom - top].map((side) => side * scale);
-  const whole = [0, 0, canvas.width, canvas.height], seen = rectangle(details.box);
+  const saved = map && (!photo || (isLarge && method.fine)) && (await loadPicture(map.files.overlay ?? map.files.heatmap));
+  if (!canvas.isConnected) return;
+  const colours = map && !saved && !map.flags.includes("blank") && colourSketch(map.sketch, method.signed);
+  const [left, top, right, bottom] = details.box, lines = linesOn(details, map, isLarge);
+  const whole = [0, 0, canvas.width, canvas.height], seen = [left, top, right - left, bottom - top].map((side) => side * scale);
+  const isCropped = Math.max(left, top, width - right, height - bottom) * scale > 1;
+  const keys = [map && (method.signed ? "signed" : "unsigned"), map && isCropped && "unseen", ...lines.map(([kind]) => kind)];
+  addToLegend(legend, keys);
   const context = canvas.getContext("2d");
   canvas.paint = () => {
     context.globalAlpha = 1;
@@ -66,15 +112,18 @@ async function drawMap(canvas, details, map, sharp) {
       if (colours) context.drawImage(colours, ...seen);
     }
     context.globalAlpha = 1;
-    context.strokeStyle = "#fff";
-    context.lineWidth = 2;
-    if (sharp) for (const box of details.boxes) context.strokeRect(...rectangle(box));
+    for (const [kind, points] of lines) stroke(context, kind, points.map((place) => place * scale), isLarge ? 2 : 3.5);
+    if (!photo && !saved) {
+      Object.assign(context, { fillStyle: "#fff", font: "22px system-ui", textAlign: "center" });
+      context.fillText("no photo", canvas.width / 2, canvas.height - 12);
+    }
   };
   canvas.paint();
 }
 
 function setOpacity(value) {
-  opacity = value;
   for (const slider of $$(".opacity")) slider.value = value;
+  if (value === opacity) return;
+  opacity = value;
   for (const canvas of $$("canvas")) canvas.paint?.();
 }

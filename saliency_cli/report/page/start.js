@@ -1,41 +1,89 @@
-// Wires the controls and shows the first view.
+// Shows the view, and wires the controls to it.
 
-function showSeries() {
-  const panels = $$(".ranking"), chosen = (panel) => panel.dataset.target === $("#target").value;
-  const anyChosen = panels.some(chosen);
-  for (const panel of panels) panel.hidden = anyChosen && !chosen(panel);
-  offerFilters();
-  showMeans(0);
-  refreshGallery();
+const controls = $$("select[name], input[name]");
+let selectionShown;
+
+// An address may ask for what this report lacks. The controls then fall back, and the view with them.
+function showControls() {
+  for (const control of controls.filter(({ name }) => name !== "order")) {
+    if (control.value !== view[control.name]) control.value = view[control.name];
+    if (control.selectedIndex < 0) [control.selectedIndex, view[control.name]] = [0, ""];
+  }
+  setOptions($("[name=order]"), orders());
+  $("[name=order]").value = order();
+  setOpacity(view.opacity && view.opacity >= 0 && view.opacity <= 1 ? Number(view.opacity) : data.alpha);
+  const panels = $$(".ranking"), of = (target) => panels.some((panel) => panel.dataset.target === target);
+  const target = [view.target, ...targets].find(of);
+  for (const panel of panels) panel.hidden = panel.dataset.target !== target;
 }
 
-// The flag may be on another method's or target's maps than those now shown.
-function showFlagged(flag) {
-  const flagged = [series(), ...data.series].find((s) => s?.flags[flag]) ?? data.series[0];
-  $("#method").value = flagged.method;
-  $("#target").value = flagged.target;
-  showSeries();
-  showOnly({ flag });
+const selection = () => JSON.stringify([method(), view.target, order(), ...FILTERS.map((key) => view[key])]);
+
+const showGallery = latestOnly(
+  () => (selection() === selectionShown ? matches : selectedRows()),
+  (rows) => {
+    const row = view.image ? data.names.indexOf(view.image) : -1;
+    // The gallery follows the open image, and on closing stays where that was.
+    const isClosing = row < 0 && selection() === selectionShown;
+    const position = rows.indexOf(isClosing ? openRow : row);
+    if (position >= 0) {
+      view.page = pageName(Math.floor(position / CARDS) + 1);
+      rewriteAddress();
+    }
+    [matches, selectionShown] = [rows, selection()];
+    showCards(selectionShown);
+    showDetail(row);
+    // Later than the browser's own return to where it had scrolled.
+    if (isClosing && position >= 0) setTimeout(() => $("#cards").children[position % CARDS]?.focus());
+  },
+);
+
+function showView() {
+  showControls();
+  return Promise.all([showMeans(), showGallery()]);
 }
 
-setOptions($("#method"), Object.entries(data.methods).map(([name, method]) => [name, method.title]));
-setOptions($("#target"), data.targets.map((target) => [target, target]));
-$("#target").value = data.targets.find((t) => data.series.some((s) => s.method === $("#method").value && s.target === t));
-setOptions(filters.truth, classOptions(data.truth));
-setOptions(filters.predicted, classOptions(data.predicted));
+// A link shows the images that its own filters select, and keeps the way of looking at them.
+function followLink(event) {
+  const link = event.target.closest("a[href^='#']");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  if (!link.matches(".view")) return $(link.hash).scrollIntoView();
+  const asked = parse(link.hash);
+  go({ ...blank([...FILTERS, "page"]), ...asked }, asked.image && "image");
+  if (asked.image) return;
+  $("#gallery").scrollIntoView();
+  $("#matches").focus({ preventScroll: true });
+}
 
-$("#method").onchange = $("#target").onchange = showSeries;
-$("#mean-order").onchange = () => showMeans(0);
-$("#filters").oninput = () => refreshGallery();
+function onControl({ target: { name, value } }) {
+  const restart = { means: { meanPage: "" }, method: {}, target: {} }[name] ?? { page: "" };
+  go({ [name]: value, ...restart }, name === "text" ? "typing" : undefined);
+}
+
+const targets = [...new Set(data.series.map((s) => s.target))];
+setOptions($("#target"), targets.length > 1 ? [["", "automatic"], ...targets.map((it) => [it, it])] : [["", targets[0]]]);
+
+for (const control of controls) control.oninput = onControl;
+for (const slider of $$(".opacity")) {
+  slider.oninput = () => setOpacity(Number((view.opacity = slider.value)));
+  slider.onchange = rewriteAddress;
+}
+if (data.names.length < 5000) $$("a.file").forEach(hideIfDead); // asking reads the file, and results.csv can be large
 $("#filters").onsubmit = (event) => event.preventDefault();
-$("#clear").onclick = () => showOnly({});
-for (const button of $$("[data-truth]")) button.onclick = () => showOnly(button.dataset);
-for (const button of $$("[data-flag]")) button.onclick = () => showFlagged(button.dataset.flag);
-for (const slider of $$(".opacity")) slider.oninput = () => setOpacity(slider.valueAsNumber);
-$("#previous").onclick = () => openDetail(shownPosition - 1);
-$("#next").onclick = () => openDetail(shownPosition + 1);
+$("#clear").onclick = () => go(blank([...FILTERS, "page"]));
+$("#previous").onclick = () => step(-1);
+$("#next").onclick = () => step(1);
 $("#close").onclick = () => $("#detail").close();
+$("#detail").onclose = onDetailClosed;
+document.addEventListener("click", followLink);
 document.addEventListener("keydown", onDetailKey);
+addEventListener("popstate", () => {
+  const kept = view.image ? { opacity: view.opacity } : {}; // closing an image does not undo its slider
+  readAddress();
+  amend(kept);
+});
 
-setOpacity(data.alpha);
-showSeries();
+readAddress();
+const isSent = [...FILTERS, "order", "page", "image"].some((key) => view[key]);
+showView().then(() => isSent && $("#gallery").scrollIntoView());

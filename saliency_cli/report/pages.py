@@ -1,0 +1,60 @@
+"""The templates of the pages, and what they may call."""
+
+import re
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+
+from saliency_cli import __version__
+from saliency_cli.errors import counted
+from saliency_cli.imaging.render import palette
+from saliency_cli.report.embedded import embedded
+from saliency_cli.report.overview import number
+from saliency_cli.report.spreadsheet import printable
+
+# From a root, a drive or a share to the last separator.
+_FOLDERS = re.compile(r"(?<![\w/\\.])(?:[A-Za-z]:|~|\.\.?|\\)?[/\\](?:[^\s/\\,;]+[/\\])+")
+
+
+def without_folders(text: str, known: Iterable[str] = ()) -> str:
+    """Each absolute path cut to its last name. Only those that are `known` may have spaces in them."""
+    folders = {
+        it[0] for path in known if (it := re.search(r"(?<![^:])(?!//)(?:[A-Za-z]:)?[/\\].+[/\\]", path))
+    }
+    for folder in sorted(folders, key=len, reverse=True):
+        text = text.replace(folder, "/folder/")
+    return _FOLDERS.sub("", text)
+
+
+def _address(**view: object) -> str:
+    """Of a view of the gallery, as page/view.js reads it."""
+    return "#" + urlencode({key: printable(str(value)) for key, value in view.items()})
+
+
+def ramp(colormap: str) -> str:
+    """The stops of a CSS gradient."""
+    colours = palette(colormap)
+    return ", ".join(f"#{colours[at : at + 3].hex()}" for at in range(0, len(colours), 3 * 15))
+
+
+def environment(folder: str) -> jinja2.Environment:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, folder),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    pages.filters.update(thousands="{:,}".format, percent="{:.1%}".format, number=number, counted=counted)
+    pages.filters["embedded"] = embedded
+    pages.globals.update(version=__version__, address=_address, ramp=ramp)
+    pages.globals["inline"] = lambda name: (files(__package__) / folder / name).read_text("utf-8")
+    return pages
+
+
+def render(template: str, **values: Any) -> bytes:
+    return printable(environment("page").get_template(template).render(**values)).encode()
