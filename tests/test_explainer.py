@@ -242,7 +242,7 @@ def test_targets_of_unequal_number_boxes_and_keys_stay_with_their_images_on_four
         for mine, theirs in zip(ours.explanations.values(), expected.explanations.values(), strict=True):
             assert mine.subject.answer == pytest.approx(theirs.subject.answer)
             assert list(mine.maps["gradcam"].metrics) == (
-                [] if mine.subject.is_empty else list(catalog.METRICS)
+                [] if mine.subject.lacks_contrast else list(catalog.METRICS)
             )
             torch.testing.assert_close(mine[1:], theirs[1:], equal_nan=True)
 

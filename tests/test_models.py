@@ -168,7 +168,7 @@ def test_mistakes_get_a_remedy(settings, words):
 
 def test_model_names():
     assert {"resnet18", "vit_b_16"} <= set(model_names())
-    assert "fasterrcnn_resnet50_fpn" not in model_names()
+    assert "fasterrcnn_resnet50_fpn" in model_names() and "raft_small" not in model_names()
     assert {"resnet18", "timm:resnet18d"} <= set(model_names("ResNet18"))
     assert model_names("timm:resnet1?") == ["timm:resnet18"]
 

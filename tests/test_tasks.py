@@ -198,6 +198,12 @@ def test_a_detection_is_found_again_in_a_perturbed_image(method):
     assert [result.metrics["pointing"] for result in results if result.method == method] == [1, 1]
 
 
+def test_all_detections_are_ranked_together(run):
+    said = summary(run("Squares", "--task", "detect", "-t", "all,red", "--metric", "pointing", "--json"))
+    ours = {it["target"]: (it["count"], it["mean"]) for it in said["ranking"] if it["method"] != "random"}
+    assert ours == {"all": (6, 1), "red": (3, 1)}
+
+
 def test_a_faint_detection_is_flagged_or_left_out():
     faint = picture([("red", 42, 30)]).point(lambda level: 128 + (level - 128) * 0.4)
     [result] = explain(model := task_models.Squares(), [faint])

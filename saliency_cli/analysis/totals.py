@@ -1,5 +1,6 @@
 """Accuracy, flags and the ranking of methods, counted alike for the summary and the report."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from saliency_cli.analysis.scorecards import Scoring
 from saliency_cli.analysis.significance import Sample, wilson
 from saliency_cli.catalog import CENTRE, METRICS
 from saliency_cli.store.record import NamedClass, Record, Result, best_informed, split
-from saliency_cli.targets import keyword_target, natural_order
+from saliency_cli.targets import Rank, keyword_target, natural_order
 
 _FEWEST_TO_JUDGE = 10
 _NEAR_CHANCE = 0.15  # of the way from chance to perfect
@@ -34,6 +35,13 @@ def current(records: Sequence[Record]) -> list[Record]:
 def truth_of(results: Sequence[Result]) -> NamedClass | None:
     """A later run without --truth does not take away what an earlier one knew."""
     return next((result.truth for result in reversed(results) if result.truth), None)
+
+
+def _ranked_under(record: Result) -> str:
+    """An image's many detections are scored together, and not by their places in its list."""
+    if record.outline and isinstance(keyword_target(record.target), Rank):
+        return "all"
+    return record.target if record.answers is None else re.sub(r"#\d+$", "", record.target)
 
 
 def _interval(sample: Sample, metric: str, target: str) -> tuple[float, float]:
@@ -75,22 +83,17 @@ class Totals:
             self.labelled += 1
             self.correct += true == predicted
             self.confusion[true, predicted] += 1
-        values = {}
+        values = {}  # by what is explained too, since an image may have several under one target
         for record in done:
             self.flags.update(record.flags)
             if record.is_empty:
                 continue  # there is no map to score
+            target, subject = _ranked_under(record), (record.class_index, str(record.outline))
             for metric in record.metrics.keys() & METRICS.keys():
-                values[metric, record.target, record.method] = record.metrics[metric]
-                control = metric, record.target, CENTRE
-                if (
-                    METRICS[metric].needs_boxes
-                    and record.boxes
-                    and not record.outline
-                    and control not in values
-                ):
-                    values[control] = centre_scores(record)[metric]
-        for key, value in values.items():
+                values[(metric, target, record.method), subject] = record.metrics[metric]
+                if METRICS[metric].needs_boxes and record.boxes and not record.outline:
+                    values.setdefault(((metric, target, CENTRE), subject), centre_scores(record)[metric])
+        for (key, _), value in values.items():
             self._samples[key].add(value)
 
     @property

@@ -29,9 +29,10 @@ def verdict_of(results: Sequence[Result]) -> Verdict:
         if known.truth.class_index == known.prediction.class_index:
             return Verdict(said, False, -known.prediction.probability)
         return Verdict(said, True, known.prediction.probability, f"true: {known.truth.label}")
-    if numbers := [(it.value or 0, it.true_value) for it in known.judged if it.true_value is not None]:
-        value, true = max(numbers, key=lambda pair: abs(pair[0] - pair[1]))
-        return Verdict(said, None, abs(value - true), f"true: {true:.4g}, off by {value - true:+.3g}")
+    if errors := [((it.value or 0) - it.true_value, it) for it in known.judged if it.true_value is not None]:
+        error, worst = max(errors, key=lambda pair: abs(pair[0]))
+        which = f" {worst.label}" * (len(known.answers or ()) > 1)
+        return Verdict(said, None, abs(error), f"true{which}: {worst.true_value:.4g}, off by {error:+.3g}")
     if by_class := overlaps(known.judged):
         mean = fmean(map(iou, by_class.values()))
         return Verdict(said, mean < _FAIR_OVERLAP, 1 - mean, f"mean IoU {mean:.2f}")

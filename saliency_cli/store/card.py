@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from saliency_cli.imaging.geometry import Preprocessing
-
-
-class Stored(BaseModel):
-    """Part of a file's format. Fields that a later release has added are kept."""
-
-    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True, serialize_by_alias=True)
+from saliency_cli.store.stored import Stored
 
 
 class Weights(Stored):

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from saliency_cli.errors import UsageError
 from saliency_cli.store import paths
-from saliency_cli.store.card import Stored
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import refuse_newer
 from saliency_cli.store.record import SCHEMA
+from saliency_cli.store.stored import Stored
 
 
 class Example(Stored):

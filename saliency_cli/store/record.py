@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, ValidationInfo, field_validator
 
-from saliency_cli.store.card import Stored
+from saliency_cli.store.stored import Stored
 from saliency_cli.targets import keyword_target
 
 SCHEMA = 1

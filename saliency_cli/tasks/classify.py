@@ -45,7 +45,8 @@ class Classify(Usual):
         ending = readout.probabilities or readout.final_op
         sigmoid = head == "sigmoid" or (head == "auto" and (readout.width == 1 or ending == "sigmoid"))
         guess = (
-            "Assumed that the one output is the logit of class 1. For a quantity, give `--task regress`."
+            "Assumed that the one output is the logit of class 1 (`--head sigmoid`). "
+            "For a quantity, give `--task regress`."
             if readout.width == 1
             else "Assumed a softmax. If an image can have several classes, give `--task multilabel`."
         )
