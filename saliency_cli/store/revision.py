@@ -9,11 +9,11 @@ from typing import Self
 from pydantic import ValidationError
 
 from saliency_cli.store import paths
-from saliency_cli.store.card import Stored
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
 from saliency_cli.store.record import Record, Result, restored
 from saliency_cli.store.runfile import RunFile
+from saliency_cli.store.stored import Stored
 
 
 class Unfinished(Stored):
