@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from saliency_cli.analysis import channels
-from saliency_cli.catalog import Need
+from saliency_cli.catalog import FINDINGS, Need
+from saliency_cli.engine import evidence
 from saliency_cli.engine.shared_pass import SharedPass
 from saliency_cli.errors import UsageError
 from saliency_cli.models.survey import Layer
@@ -68,8 +69,24 @@ def _require_channels(layers: Sequence[Layer]) -> None:
             raise UsageError(f"No gradient reaches the layer {layer.name!r}. Choose another with --layer.")
 
 
+def _evidence(shared: SharedPass, target: int) -> dict[str, Tensor]:
+    if FINDINGS not in shared.memo:  # it is the same for every target
+        shared.memo[FINDINGS] = evidence.collect(shared)
+    return shared.memo[FINDINGS]
+
+
+def _require_grids(layers: Sequence[Layer]) -> None:
+    _require_channels(layers)
+    for layer in layers:
+        if layer.layout is None or len(layer.layout.grid) != 2:
+            raise UsageError(
+                f"{FINDINGS} looks for places, and {layer.name!r} has no grid. Choose another with --layer."
+            )
+
+
 _AT_LAYERS = Need.ACTIVATIONS | Need.GRADIENTS
 COLLECTORS = {
     "tensors": Collector(_tensors, _AT_LAYERS | Need.INPUT_GRADIENTS, _require_tensors),
     "statistics": Collector(_statistics, _AT_LAYERS, _require_channels),
+    FINDINGS: Collector(_evidence, _AT_LAYERS, _require_grids),
 }

@@ -43,6 +43,9 @@ class Findings(Stored):
     mistakes: int = 0
     note: str = ""  # what a reader must know first, such as that there were too few images
     findings: list[Finding] = Field(default_factory=list)  # the most harmful first
+    made_from: list[str] = Field(
+        default_factory=list
+    )  # digests of the folder, and of the images chosen in it
 
     @classmethod
     def read(cls, folder: OutputFolder) -> Self | None:
