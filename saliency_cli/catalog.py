@@ -120,6 +120,7 @@ _OWN_BACKWARD = "shared pass + 1 backward"
 _SCRATCH = Option(2.0, "leave out tokens with over this many times the median norm; 0 keeps all", 0, 1000)
 _SINKS = Option(4.0, "damp tokens that get over this many times the median attention; 0 damps none", 0, 1000)
 AUTO = "auto"
+FINDINGS = "--findings"  # its collector, named as messages should name it
 CONTROL = "random"  # run beside every metric
 CENTRE = "centre"  # ranked in the metrics of boxes, without being run
 CONTROLS = (CONTROL, CENTRE)

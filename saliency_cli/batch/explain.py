@@ -32,7 +32,7 @@ from saliency_cli.store.card import ModelCard
 from saliency_cli.targets import Function, Target
 from saliency_cli.tasks.kinds import TASKS
 
-_OF_A_RUN = ("inputs", "output", "save", "report", "overwrite", "dry_run", "ray", "workers")
+_OF_A_RUN = ("inputs", "output", "save", "report", "findings", "overwrite", "dry_run", "ray", "workers")
 _OF_A_NAMED_MODEL = ("weights", "model_arg", "trust_pickle")
 
 

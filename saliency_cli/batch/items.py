@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from saliency_cli.catalog import AUTO, FILE_KINDS
+from saliency_cli.catalog import AUTO, FILE_KINDS, FINDINGS
 from saliency_cli.engine.request import ImageResult, Request
 from saliency_cli.errors import ImageError, UsageError, warn
+from saliency_cli.imaging.geometry import Box
 from saliency_cli.inputs.classes import ClassIndex
 from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.groundtruth import GroundTruth
@@ -51,6 +52,11 @@ class Item(NamedTuple):
     truth: GroundTruth | None = None
     boxes: list[list[float]] | None = None
     group: Group | None = None
+    hidden: Box | None = None  # a part of the photo that the model is not to see
+
+    @property
+    def is_saved(self) -> bool:
+        return bool(self.pending) or FINDINGS in self.request.collectors
 
 
 class Outcome(NamedTuple):
@@ -133,11 +139,12 @@ def _target(name: str, settings: Settings, card: ModelCard) -> Target:
     return target
 
 
-def request_for(settings: Settings, pending: Sequence[Pending]) -> Request:
+def request_for(settings: Settings, pending: Sequence[Pending], evidence: bool = False) -> Request:
     kinds = [FILE_KINDS[kind] for each in pending for kind in each.kinds]
     every_method = any(kind.shows_all_methods for kind in kinds)
     known = (name for name in settings.methods if name != AUTO)  # until the model has been seen
     methods = tuple(m for m in known if every_method or any(m == each.method for each in pending))
     metrics = tuple(name for name in settings.metric if any(name in each.metrics for each in pending))
     collectors = tuple(sorted({kind.collector for kind in kinds if kind.collector}))
+    collectors += (FINDINGS,) * evidence
     return Request(methods, metrics, collectors, settings.option, settings.views, settings.seed)

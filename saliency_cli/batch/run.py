@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from saliency_cli.batch.auto import resolved
+from saliency_cli.batch.findings import FindingsStep, require_classifier
 from saliency_cli.batch.items import Pending, RunSetup, request_for
 from saliency_cli.batch.progress import Progress
 from saliency_cli.batch.resume import conflicts
@@ -40,6 +41,8 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
             warn(f"--overwrite sets aside {lost} made with other settings, unless it redoes them all.")
         setup = RunSetup.of(settings, card)
         labels = setup.read_labels(session.found)
+        if settings.findings:
+            require_classifier(card, labels)
         standing = Standing(setup, session.found, labels, manifest, outdating)
         unfinished = _unfinished(manifest, settings, starts_anew=bool(outdating))
         items = plan(setup, session.found, labels, standing, manifest, unfinished.redo_before)
@@ -48,11 +51,16 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
         if settings.dry_run:
             return summary
 
+        def open_model(images: int) -> RunSetup:
+            opened = _open_model(session, recorded, images)
+            conflicts.check(settings, opened, recorded, manifest)
+            return RunSetup.of(settings, opened)
+
         if items and not session.stages:
-            setup = RunSetup.of(settings, _open_model(session, recorded, len(items)))
-            conflicts.check(settings, setup.card, recorded, manifest)
-        changed = standing.changed_images()
+            setup = open_model(len(items))
+        changed, findings = standing.changed_images(), FindingsStep(session, setup, manifest, open_model)
         if items or changed:
+            findings.withdraw(starts_anew=bool(outdating))
             options = (recorded.options if recorded else {}) | conflicts.options_in_use(settings)
             run_file = RunFile(settings.as_json(), setup.card, options, summary.warnings)
             run_file = run_file if session.stages or not recorded else recorded
@@ -62,9 +70,13 @@ def run(settings: Settings, progress: Progress | None = None) -> Summary:
                 session.process(items, setup, lambda outcome: commit(outcome.lines, manifest))
             run_file.write(session.folder)  # again, with the warnings that came up
         summary.set_aside = _told(conclude(manifest, unfinished))
-        report = _start_report(session, changed=bool(items or changed))
+        found = findings.update(with_targets)
+        report = _start_report(session, changed=bool(items or changed or findings.changed))
         summary.tally((as_asked(manifest, key, setup, labels.truth.get(key)) for key in with_targets), card)
         summary.files = list(map(str, report()))
+        if found:
+            summary.findings, summary.findings_note = found.findings, found.note
+            summary.files.append(str(session.folder.root / paths.FINDINGS))
     return summary
 
 
@@ -98,7 +110,7 @@ def _telling_if_stopped(session: Session, unfinished: Unfinished) -> Iterator[No
 def _open_model(session: Session, recorded: RunFile | None, images: int) -> ModelCard:
     settings = session.settings
     everything = [Pending(method, "", settings.save, settings.metric) for method in settings.methods]
-    return session.open_model(request_for(settings, everything), images, recorded)
+    return session.open_model(request_for(settings, everything, settings.findings), images, recorded)
 
 
 def _start_report(session: Session, changed: bool) -> Callable[[], list[Path]]:

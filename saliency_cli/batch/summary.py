@@ -15,6 +15,7 @@ from saliency_cli.errors import warn
 from saliency_cli.inputs.groundtruth import GroundTruth
 from saliency_cli.inputs.labels import Labels
 from saliency_cli.store.card import ModelCard
+from saliency_cli.store.findings import Finding
 from saliency_cli.store.manifest import Manifest
 from saliency_cli.store.record import Record, Result, best_informed, split
 
@@ -51,6 +52,8 @@ class Summary:
     cut_off: CutOff | None = None  # where it matters
     flags: dict[str, int] = field(default_factory=dict)  # maps, by flag
     ranking: list[Score] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    findings_note: str = ""  # such as why there are none
     predictions: list[dict[str, Any]] = field(default_factory=list)
     failures: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -72,6 +75,7 @@ class Summary:
             "scorecard": scorecard,
             "groups": self.groups and self.groups.as_json(),
             "cut_off": self.cut_off and self.cut_off.as_json(),
+            "findings": [it.model_dump(exclude={"image_keys", "mistake_keys"}) for it in self.findings],
             "exit_code": self.exit_code,
         }
 

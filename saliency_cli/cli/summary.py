@@ -9,6 +9,7 @@ from saliency_cli.batch.summary import Summary
 from saliency_cli.catalog import METRICS
 from saliency_cli.cli.breakdown import print_groups
 from saliency_cli.cli.console import err, out, plain, print_table
+from saliency_cli.cli.findings import print_findings
 from saliency_cli.errors import counted
 from saliency_cli.store import paths
 from saliency_cli.store.record import NOTHING
@@ -37,6 +38,7 @@ def print_summary(summary: Summary) -> None:
         out.print(f"Accuracy {summary.accuracy:.1%} ({right:,} of {summary.labelled:,})")
     if summary.scorecard:
         _print_scorecard(summary.scorecard)
+    print_findings(summary.findings, summary.findings_note)
     if count := summary.flags.get(NOTHING):
         out.print(f"Nothing to explain in {counted(count, 'record')}: the model gave no such answer")
     if summary.groups:

@@ -134,6 +134,10 @@ class Placement:
         points = points[:, ::-1] if self.transposed else points
         return (np.where(self.mirrored, size - points, points) + start) * self.photo / self.scaled
 
+    def boxes_on_photo(self, boxes: np.ndarray) -> np.ndarray:
+        """The same for (N, 4) boxes."""
+        return np.sort(self.on_photo(boxes.reshape(-1, 2)).reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+
     def in_input(self, points: np.ndarray) -> np.ndarray:
         """The inverse of `on_photo`."""
         start, size = self._frame

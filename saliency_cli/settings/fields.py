@@ -118,6 +118,8 @@ class Settings(BaseModel):
     group: Annotated[v.Text | None, About(
         "Evaluation", "COLUMN", "A column of the --truth table by which to break the figures down.")] = None
     metric: Annotated[v.Metrics, About("Evaluation", "NAMES", ", ".join(catalog.METRICS) + ".")] = ()
+    findings: Annotated[bool, About(
+        "Evaluation", "", "Look for recurring evidence behind the mistakes; writes findings.json.")] = False
 
     output: Annotated[v.Location, About("Output", "DIR", "Output folder.", short="-o")] = Path("saliency_out")
     save: Annotated[v.Saves, Field(min_length=1), About(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from saliency_cli.catalog import TruthForm
+from saliency_cli.catalog import FINDINGS, TruthForm
 from saliency_cli.errors import UsageError, warn
 
 Reasons = Mapping[tuple[str, ...], str]  # by methods, metrics, collectors and "--views"
@@ -23,11 +23,13 @@ class TaskKind:
 
 
 _NO_RIVALS: Reasons = {("finercam",): "it needs classes that compete"}
+_NO_CLASS: Reasons = {(FINDINGS,): "it looks for what makes a model give an image the wrong class"}
 _OF_PLACES: Reasons = {
     ("--views",): "a mirrored or rescaled view moves what is explained",
     ("rollout", "chefer", "libra", "signedlibra"): "it follows one answer for the whole image",
     ("statistics",): "they take one class for each image",
     **_NO_RIVALS,
+    **_NO_CLASS,
 }
 _AVERAGING: Reasons = {
     ("gradcam", "gradcampp", "xgradcam"): "averages the gradient over the image, so it lights every instance "
@@ -43,7 +45,7 @@ TASKS = {
         "a regressor",
         "values",
         ("all",),
-        {("rise", "deletion", "insertion", "drop"): "it needs a probability", **_NO_RIVALS},
+        {("rise", "deletion", "insertion", "drop"): "it needs a probability", **_NO_RIVALS, **_NO_CLASS},
         method="gradxact",
         transformer_method="signedlibra",
         stand_in="output",
@@ -75,6 +77,7 @@ TASKS = {
         {
             ("integratedgradients",): "the likeness is differentiated with its norm held constant",
             **_NO_RIVALS,
+            **_NO_CLASS,
         },
     ),
 }

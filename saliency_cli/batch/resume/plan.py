@@ -8,6 +8,7 @@ from saliency_cli.batch.resume.standing import Standing
 from saliency_cli.engine.request import Request
 from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.labels import Labels
+from saliency_cli.store.evidence import EvidenceFiles
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
 from saliency_cli.store.record import NOTHING, Result, best_informed, split
@@ -18,18 +19,20 @@ def plan(
     setup: RunSetup, found: Found, labels: Labels, standing: Standing, manifest: Manifest, redo_before: int
 ) -> list[Item]:
     """Items with the same request are neighbours. Lines before `redo_before` in the manifest do not count."""
-    settings = setup.settings
-    groups: dict[tuple[Pending, ...], list[Item]] = {}
+    settings, evidence = setup.settings, EvidenceFiles(manifest.folder, setup.card)
+    groups: dict[tuple[tuple[Pending, ...], bool], list[Item]] = {}
     for key in found.keys:
         item = Item(key, found.source(key), truth=labels.truth.get(key), boxes=labels.boxes.get(key))
         item = item._replace(group=labels.groups[key]) if key in labels.groups else item
         results = [result for result in split(standing.of(key))[0] if manifest.offset(result) >= redo_before]
         pending = tuple(_pending(results, item, setup, manifest.folder))
-        if pending:
-            groups.setdefault(pending, []).append(item)
+        is_searched = settings.findings and bool(setup.targets_for(item.truth))
+        lacks_evidence = is_searched and not (results and evidence.has(results[-1].source_sha256))
+        if pending or lacks_evidence:
+            groups.setdefault((pending, lacks_evidence), []).append(item)
     by_request: dict[Request, list[Item]] = {}
-    for shared, group in groups.items():  # most of a million images lack the same, and share these objects
-        request = request_for(settings, shared)
+    for (shared, lacks_evidence), group in groups.items():  # most of a million images share these objects
+        request = request_for(settings, shared, lacks_evidence)
         by_request.setdefault(request, []).extend(
             item._replace(request=request, pending=shared) for item in group
         )

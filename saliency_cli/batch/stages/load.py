@@ -18,6 +18,7 @@ from saliency_cli.errors import ImageError
 from saliency_cli.host import long_path
 from saliency_cli.imaging.decode import Decoder
 from saliency_cli.imaging.geometry import Placement, Preprocessing, within
+from saliency_cli.imaging.hiding import hidden
 from saliency_cli.imaging.prepare import prepare
 from saliency_cli.imaging.transform import Transform, read_transform
 from saliency_cli.settings import Settings
@@ -82,6 +83,8 @@ def read(
 ) -> LoadedImage:
     settings, how = setup.settings, setup.card.preprocessing
     model_input, picture, placement, flags = prepare(decoder.decode(file), how, transform)
+    if item.hidden:
+        model_input = hidden(model_input, item.hidden, placement)
     size = within(placement.photo, settings.max_size)
     if picture.size != size:
         picture = picture.resize(size, Image.Resampling.BILINEAR)

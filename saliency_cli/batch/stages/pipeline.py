@@ -90,7 +90,7 @@ class Pipeline:
         for item, loaded in zip(batch.items, batch.loaded, strict=True):
             if isinstance(loaded, Outcome):  # it failed to load
                 steps.append(loaded)
-            elif item.pending:
+            elif item.is_saved:
                 steps.append(("save", item, loaded.sha256, next(results)))
             else:
                 steps.append(Outcome(item.key, [], result=next(results)))

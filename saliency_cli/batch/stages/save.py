@@ -11,7 +11,7 @@ from PIL import Image
 from saliency_cli.batch.items import Outcome, RunSetup
 from saliency_cli.batch.stages.load import FailedImage, LoadedImage
 from saliency_cli.batch.stages.records import each_pending, failure_record, outline_of, result_record
-from saliency_cli.catalog import METHODS, title_of
+from saliency_cli.catalog import FINDINGS, METHODS, title_of
 from saliency_cli.engine.request import Explanation, ImageResult
 from saliency_cli.errors import ImageError
 from saliency_cli.imaging.geometry import Placement
@@ -19,6 +19,7 @@ from saliency_cli.imaging.png import encode_png
 from saliency_cli.imaging.render import Canvas
 from saliency_cli.report.thumbnails import thumbnail
 from saliency_cli.store import paths
+from saliency_cli.store.evidence import EvidenceFiles, packed
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.record import Record, amount
 
@@ -48,6 +49,10 @@ def save(image: LoadedImage, result: ImageResult, setup: RunSetup, folder: Outpu
             records.append(result_record(image, result, pending, target, setup, files))
         except ImageError as error:
             records.append(failure_record(item, image.stamp, pending, error))
+    if FINDINGS in item.request.collectors:
+        found = next(iter(result.explanations.values())).collected[FINDINGS]
+        evidence = packed(**found | {"boxes": image.placement.boxes_on_photo(found["boxes"])})
+        EvidenceFiles(folder, setup.card).write(str(image.stamp.source_sha256), evidence)
     if setup.settings.report:
         folder.write(
             paths.thumbnail_path(str(image.stamp.source_sha256)), thumbnail(Image.fromarray(image.picture))

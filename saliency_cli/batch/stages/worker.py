@@ -53,7 +53,7 @@ class Worker:
         array, pixels = image.model_input, _pixels(image)
         np.ndarray(array.shape, array.dtype, self._memory, offset)[:] = array
         room = min(max(_HELD_PIXELS, _HELD_IF_LARGE * pixels), _MOST_HELD_PIXELS)
-        if item.pending and (not self._held or self._held_pixels + pixels <= room):
+        if item.is_saved and (not self._held or self._held_pixels + pixels <= room):
             self._held[item.key] = image._replace(model_input=np.empty(0))
             self._held_pixels += pixels
         needs_boxes = any(METRICS[name].needs_boxes for name in item.request.metrics)
