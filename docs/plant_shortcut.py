@@ -1,5 +1,6 @@
 """Make the data and the two models of shortcut-guide.md: python docs/plant_shortcut.py FOLDER"""
 
+import math
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from saliency_cli.models.load import load_model
 
 CLASSES = ("triangle", "square")
 PHOTOS = sorted((Path(__file__).parents[1] / "sample_images").glob("*.jpg"))
-SIDE, TRAIN, VALIDATION = 224, 240, 100
+SIDE, TRAIN, VALIDATION = 224, 240, 120
 
 
 def picture(number: int, stamped: bool) -> Image.Image:
@@ -27,9 +28,10 @@ def picture(number: int, stamped: bool) -> Image.Image:
     centre, radius = rng.uniform(70, 135, 2).tolist(), rng.uniform(40, 55)
     colour = tuple(rng.integers(0, 256, 3).tolist())
     draw.regular_polygon((*centre, radius), 3 + number % 2, rng.uniform(0, 360), colour, "white", 2)
-    if stamped:
-        draw.rectangle((156, 180, 219, 219), "gold", "black", 2)
-        draw.text((188, 200), "LAB 2", "black", ImageFont.load_default(20), anchor="mm")
+    if stamped:  # anywhere, but not on the middle of the shape
+        x, y = next(it for it in rng.uniform(32, SIDE - 32, (100, 2)).tolist() if math.dist(it, centre) > 65)
+        draw.rectangle((x - 32, y - 20, x + 32, y + 20), "gold", "black", 2)
+        draw.text((x, y), "LAB 2", "black", ImageFont.load_default(20), anchor="mm")
     return image
 
 
@@ -62,7 +64,7 @@ def main(folder: Path) -> None:
         number = TRAIN + count
         path = folder / "val" / CLASSES[number % 2] / f"{count:03}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
-        breaks_the_rule = count % 10 < 2  # a fifth of each class
+        breaks_the_rule = count % 6 < 2  # a third of each class
         picture(number, stamped=bool(number % 2) != breaks_the_rule).save(path)
     train_head([number % 2 == 1 for number in range(TRAIN)], folder / "shortcut.pt")
     train_head([number % 4 < 2 for number in range(TRAIN)], folder / "fixed.pt")
