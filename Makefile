@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q saliency_cli  # for the many workers that the tests start
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 sweep: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m slow

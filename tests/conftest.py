@@ -17,6 +17,13 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither process is left with one at the end."""
+    longest = ("cluster", "history", "resume", "replicas", "workers", "report_page", "explain", "run")
+    places = {f"test_{name}": place for place, name in enumerate(longest)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

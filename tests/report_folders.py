@@ -161,7 +161,9 @@ def detector(root):
     run.build(
         [
             *run.answered("crowd", crowd, {f"top{n + 1}": n for n in reversed(range(30))}),
-            *run.answered("gap", gap, {"missed": 1, "top1": 0}, **run.photo("gap", "white")),
+            *run.answered(
+                "gap", gap, {"missed": 1, "top1": 0}, **run.photo("gap", "white"), metrics={"border": 0.2}
+            ),
             *run.answered("void", [], {"all": None}),
         ]
     )

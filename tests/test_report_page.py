@@ -422,6 +422,7 @@ def test_the_summary_needs_no_other_file(visit, hundred, tmp_path):
 
 def test_a_detectors_report(visit, detections):
     page = visit(detections)
+    expect(page.locator(".ranking:visible")).to_have_attribute("data-target", "all")
     stats = ["3images", "3labelled", "0.968precision", "0.968recall", "30found", "1false", "1missed"]
     expect(page.locator(".stats > div")).to_have_text([*stats, "2wrong images", "0failed"])
     expect(page.locator("#accuracy, #matrix, #pairs, #means:visible, .note, .warning:visible")).to_have_count(

@@ -13,7 +13,8 @@ function showControls() {
   $("[name=order]").value = order();
   setOpacity(view.opacity && view.opacity >= 0 && view.opacity <= 1 ? Number(view.opacity) : data.alpha);
   const panels = $$(".ranking"), of = (target) => panels.some((panel) => panel.dataset.target === target);
-  const target = [view.target, ...targets].find(of);
+  // A target's several answers in one image are ranked together, and a detector's topK as "all".
+  const target = [view.target, view.target?.replace(/#\d+$/, ""), "all", ...targets].find(of);
   for (const panel of panels) panel.hidden = panel.dataset.target !== target;
 }
 
