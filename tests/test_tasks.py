@@ -204,6 +204,13 @@ def test_all_detections_are_ranked_together(run):
     assert ours == {"all": (6, 1), "red": (3, 1)}
 
 
+def test_a_figure_takes_the_targets_that_the_run_took(run, saliency):
+    assert run("Squares", "-t", "all,red").code == 0
+    for target, heading in (("all", "top3"), ("red", "red#2")):
+        assert saliency("figure", run.out, "-t", target, "-o", run.folder / "f.svg").code == 0
+        assert f">{heading}<" in (run.folder / "f.svg").read_text()
+
+
 def test_a_faint_detection_is_flagged_or_left_out():
     faint = picture([("red", 42, 30)]).point(lambda level: 128 + (level - 128) * 0.4)
     [result] = explain(model := task_models.Squares(), [faint])
@@ -341,3 +348,50 @@ def test_a_detector_without_names_or_gradients_says_so(run):
         explain(ThroughNumpy(gain=1.0))
     assert run("Squares", "-t", "2", "--report", classes=()).code == 0
     assert records(run.out)["three.png", "gradcamelementwise", "2"]["label"] == "class 2"
+
+
+class TwoHeads(task_models.Squares):
+    """Its boxes have a head too, which runs last. Nothing in a photo is sure enough for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = torch.nn.Conv2d(3, 4, 1)
+
+    def logits(self, x):
+        logits = self.gain * (self.head(features := self.features(x)) - 0.4)
+        self.sizes(features)
+        return logits
+
+    def forward(self, x):
+        return [{key: value[it["scores"] > 0.9] for key, value in it.items()} for it in super().forward(x)]
+
+
+def test_a_detector_that_finds_nothing_in_the_sample_photos_still_gets_the_layer_before_its_heads():
+    [ours], [usual] = (
+        explain(model, [picture(SCENES["one.png"])]) for model in (TwoHeads(), task_models.Squares())
+    )
+    assert np.count_nonzero(ours.raw) > 4
+    np.testing.assert_allclose(ours.raw, usual.raw, atol=1e-6)
+
+
+def test_boxes_in_fractions_are_doubted(caplog):
+    class Fractions(task_models.Squares):
+        def forward(self, x):
+            return [it | {"boxes": it["boxes"] / 80} for it in super().forward(x)]
+
+    explain(Fractions(), [picture(SCENES["one.png"])])
+    assert "in the input's pixels" in caplog.text
+
+
+def test_a_segmenters_finest_output_is_read_and_never_with_its_classes_last():
+    class Supervised(task_models.UNet):
+        def forward(self, x):
+            return [(fine := super().forward(x)).flip(1)[..., ::2, ::2], fine]
+
+    class Last(task_models.UNet):
+        def forward(self, x):
+            return super().forward(x).permute(0, 2, 3, 1)
+
+    assert explain(Supervised(), [picture(SCENES["one.png"])])[0].class_index == 2
+    with pytest.raises(SaliencyError, match="classes last"):
+        explain(Last(), task="segment")

@@ -13,6 +13,7 @@ from saliency_cli.engine.prepared import PreparedModel
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import blaming_the_model, warn
 from saliency_cli.imaging.geometry import Preprocessing, place
+from saliency_cli.models import torchvision_detectors
 from saliency_cli.models.choice import usable_layers
 from saliency_cli.models.copies import private_copy
 from saliency_cli.models.load import LoadedModel, load_model
@@ -113,7 +114,7 @@ def _preprocessing(loaded: LoadedModel, engine: Engine) -> Preprocessing:
 
 
 def _notes(model: PreparedModel, loaded: LoadedModel, settings: Settings) -> list[str]:
-    notes = [*model.calling.notes, *model.notes]
+    notes = list(model.calling.notes)
     if settings.threshold is not None and "false" not in TASKS[model.task.name].keywords:
         notes.append(f"--threshold has no effect for {TASKS[model.task.name].noun}.")
     if settings.prompt != Settings.model_fields["prompt"].default and not loaded.prompts:
@@ -142,7 +143,8 @@ def card_of(name: str, settings: Settings, loaded: LoadedModel, engine: Engine) 
         head=task.head,
         outputs=task.outputs,
         layers=[
-            _card_layer(layer, engine.model.selection.are_branches, how) for layer in engine.model.layers
+            _card_layer(layer, engine.model.selection.are_branches, _grid_sizes(loaded))
+            for layer in engine.model.layers
         ],
         fingerprint=engine.model.survey.fingerprint,
         auto=Auto(**engine.model.choice._asdict()),
@@ -154,11 +156,21 @@ def card_of(name: str, settings: Settings, loaded: LoadedModel, engine: Engine) 
     )
 
 
-def _card_layer(layer: Layer, is_branch: bool, how: Preprocessing) -> CardLayer:
+def _grid_sizes(loaded: LoadedModel) -> tuple[Sequence[int], ...]:
+    """A usual input's size and the dry runs', where grids follow the photo and those of a dry run mislead."""
+    how = loaded.preprocessing
+    if not how.longest or torchvision_detectors.has_one_size(loaded.module):
+        return ()
+    return torchvision_detectors.resized(loaded.module, place(_USUAL_PHOTO, how).scaled[::-1])[
+        0
+    ], how.input_size
+
+
+def _card_layer(layer: Layer, is_branch: bool, sizes: tuple[Sequence[int], ...]) -> CardLayer:
     if not (layout := layer.layout):
         return CardLayer(name=layer.name, grid=None, channels=None)
-    if how.longest:  # the grid then follows the photo, and that of the dry runs would mislead
-        layout = layout.at(place(_USUAL_PHOTO, how).scaled[::-1], how.input_size)
+    if sizes:
+        layout = layout.at(*sizes)
     return CardLayer(
         name=layer.name,
         grid=list(layout.grid),

@@ -37,8 +37,15 @@ def print_table(console: Console, rows: Iterable[Iterable[object]], *headings: s
 
 
 class LogToConsole(logging.Handler):
+    """A warning that every image raises is shown once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            err.print(Text("Warning: ", "yellow") + plain(with_flags(record)))
-        else:
+        if record.levelno < logging.WARNING:
             err.print(plain(record.getMessage(), "dim"))
+        elif (message := with_flags(record)) not in self._shown:
+            self._shown.add(message)
+            err.print(Text("Warning: ", "yellow") + plain(message))

@@ -49,7 +49,9 @@ def print_inspection(card: "Inspection") -> None:
     print_table(out, [*rows, *(("GPU", gpu) for gpu in card.gpus or ["none visible"])])
     out.print()
     usable = [(name, layout, measured(card.localities[name])) for name, layout in card.usable_layers.items()]
-    print_table(out, usable, "Usable with --layer", "Layout", "Locality")
+    how = card.preprocessing
+    layout = f"Layout at {'x'.join(map(str, how.input_size))}" if how.longest else "Layout"
+    print_table(out, usable, "Usable with --layer", layout, "Locality")
     if card.rejected_layers:
         out.print(
             plain(f"\nShaped like a grid, but not in place: {first_few(reversed(card.rejected_layers))}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from operator import truediv
 from typing import Self
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor, nn
 from saliency_cli.catalog import Need
 from saliency_cli.engine.request import Batch, Request
 from saliency_cli.engine.views import View, fuse
+from saliency_cli.models import torchvision_detectors
 from saliency_cli.models.calling import Calling, Further
 from saliency_cli.models.survey import Layer
-from saliency_cli.models.torchvision_detectors import unpadded_share
 from saliency_cli.tasks.base import Query, Task
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std, per channel
@@ -71,7 +72,8 @@ class Job:
         def fitted(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
             return tuple(replace(it, layout=it.layout and it.layout.at(size, self.size)) for it in layers)
 
-        job = replace(self, unpadded=unpadded_share(model, size))
+        own, padded = map(tuple, torchvision_detectors.resized(model, size))
+        job = self if own == padded else replace(self, unpadded=tuple(map(truediv, own, padded)))
         return (
             job if size == self.size else replace(job, layers=fitted(self.layers), blocks=fitted(self.blocks))
         )

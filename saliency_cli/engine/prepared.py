@@ -26,7 +26,7 @@ from saliency_cli.models import winograd
 from saliency_cli.models.calling import find_calling
 from saliency_cli.models.choice import Selection
 from saliency_cli.models.copies import copy_to, device_of, weight_sharing_copy
-from saliency_cli.models.dense import warn_if_redrawing
+from saliency_cli.models.dense import dense_survey, warn_if_redrawing
 from saliency_cli.models.examples import example_input, photo_example
 from saliency_cli.models.layers import choose_layers
 from saliency_cli.models.optimise import optimise
@@ -57,7 +57,6 @@ class PreparedModel:
     ) -> None:
         self._model, self._shape, self._settings = model, shape, settings
         self._normalisation, self._gpus = normalisation, gpus
-        self.notes: list[str] = []
         self._surveys: dict[Shape, Survey] = {}
         self.job = lru_cache(32)(self._make_job)
         keep_faint_candidates(model)
@@ -66,7 +65,10 @@ class PreparedModel:
             example = example_input(dry, shape)
             self.task = choose_task(dry, self.calling.bind(dry), example, settings, hints)
             self._kind = TASKS[self.task.name]
-            found = self._first_survey(dry, example)
+            if self._kind.is_dense:
+                found = dense_survey(dry, photo_example(example, normalisation), self._run)
+            else:
+                found = survey(dry, example, self._run)
             if not found.is_repeatable:
                 warn(
                     "The model gives two answers for one input, so its maps are partly chance. "
@@ -107,15 +109,6 @@ class PreparedModel:
 
     def _run(self, model: nn.Module, inputs: Tensor) -> Tensor:
         return self.task.sample(self.task.run(self.calling.bind(model), inputs))
-
-    def _first_survey(self, model: nn.Module, noise: Tensor) -> Survey:
-        if not self._kind.is_dense:
-            return survey(model, noise, self._run)
-        found = survey(model, photo_example(noise, self._normalisation), self._run)
-        if found.outputs.any():
-            return found
-        self.notes.append("The model found nothing in a sample photo, so its layer could not be checked.")
-        return found.assuming_gradients()
 
     def _find_calling(self, further: Mapping[int | str, Tensor]) -> None:
         """A model that fails on the CPU may be written for CUDA alone, and is then surveyed on a GPU."""

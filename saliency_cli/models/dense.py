@@ -1,13 +1,53 @@
 """Choosing the layers of detectors and segmenters, whose last layers merely redraw their answers."""
 
 import math
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from saliency_cli.errors import warn
 from saliency_cli.models.choice import Selection, candidate_layers
-from saliency_cli.models.survey import Layer, Survey
+from saliency_cli.models.graph import upstream
+from saliency_cli.models.survey import Layer, Run, Survey, layer_tensor, survey
 
 _OWN_CELLS = 4  # that interpolation alone lets one answer read
-_COARSEST_STRIDE = 40  # beyond it lie pooling branches, which are no bottleneck
+
+
+def dense_survey(model: nn.Module, photos: Tensor, run: Run) -> Survey:
+    """A detector may find nothing in the photos. One cell of its last layer then stands in for an answer."""
+    found = survey(model, photos, run)
+    placed = [layer for layer in found.layers.values() if layer.layout and not layer.earlier_call]
+    connected = [layer for layer in placed if layer.is_connected]
+    if found.outputs.any() or not placed:
+        if placed and not connected:
+            warn("The model's scores have no gradient. Keep them from .item() and numpy.")
+        return found
+    head = (connected or placed)[-1]
+    if not (connected or found.pyramid):
+        warn(
+            f"The model found nothing in the sample photos, so its scores are assumed to come from "
+            f"{head.name!r}. If the maps are blank, name what its heads read as --layer."
+        )
+
+    def to_one_cell(model: nn.Module, inputs: Tensor) -> Tensor:
+        outputs: list[Any] = []
+        with model.get_submodule(head.module).register_forward_hook(lambda *call: outputs.append(call[2])):
+            run(model, inputs)
+        tensor = layer_tensor(outputs[-1])
+        assert head.layout and tensor is not None
+        return strongest_cell(head.layout.to_grid(head.by_image(tensor)))
+
+    measured = survey(model, photos, to_one_cell)
+    return replace(measured, run=run, outputs=found.outputs)
+
+
+def strongest_cell(grids: Tensor) -> Tensor:
+    """(N, 1), from (N, C, h, w). Not near an edge, and no weak one, which may lie behind dead ReLUs."""
+    height, width = grids.shape[2:]
+    middle = grids[:, :, height // 4 : height - height // 4, width // 4 : width - width // 4]
+    return middle.flatten(1).max(1, keepdim=True).values
 
 
 def neck(survey: Survey) -> Selection | None:
@@ -26,8 +66,7 @@ def bottleneck(survey: Survey) -> Selection | None:
     layers, flow = _with_context(survey), survey.flow
     if not layers:
         return None
-    side = max(survey.example.shape[2:])
-    layers = [it for it in layers if it.layout and side <= _COARSEST_STRIDE * max(it.layout.grid)] or layers
+    layers = [layer for layer in layers if not (flow and _follows_pooling(flow.nodes[layer.name]))] or layers
     coarse = [layer for layer in layers if _cells(layer) == min(map(_cells, layers))]  # the last first
 
     def is_bypassed(place: int) -> bool:
@@ -38,6 +77,11 @@ def bottleneck(survey: Survey) -> Selection | None:
 
     widest = sorted(range(len(coarse)), key=lambda place: -math.prod(coarse[place].shape))
     return Selection((coarse[next(place for place in widest if not is_bypassed(place))],))
+
+
+def _follows_pooling(node: Node) -> bool:
+    """To a fixed grid, as in PSPNet. Such a branch is coarser than the bottleneck."""
+    return any(earlier.name().startswith("Adaptive") for earlier in upstream([node]))
 
 
 def _redraws(layer: Layer, survey: Survey) -> bool:

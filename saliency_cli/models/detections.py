@@ -119,6 +119,7 @@ def _three(value: Any) -> tuple[Any, ...] | None:
 
 def _detections(one: Any) -> tuple[Tensor, Tensor, Tensor] | None:
     """One image's boxes, scores and labels. YOLO's form is a row of six for each."""
+    one = torch.zeros(0, 6) if one is None else one
     if isinstance(one, Tensor):
         return (one[:, :4], one[:, 4], one[:, 5].detach().long()) if one.shape[1:] == (6,) else None
     if not (parts := _three(one)) or not all(isinstance(part, Tensor) for part in parts):
@@ -137,7 +138,9 @@ def _logits(scores: list[Tensor]) -> list[Tensor]:
     That gradient also survives a score that has rounded to 1.
     """
     if any(bool(((each < 0) | (each > 1)).any()) for each in scores):
-        raise SaliencyError("The model's scores are not all from 0 to 1. Return probabilities.")
+        raise SaliencyError(
+            "The model's scores are not all from 0 to 1. Return boxes, scores and labels, in that order."
+        )
     nodes = upstream((each.grad_fn for each in scores), lambda node: not _SELECTING.match(node.name()))
     sources = [node for node in nodes if not _SELECTING.match(node.name())]
     if not all(_SQUASHING.match(node.name()) for node in sources):

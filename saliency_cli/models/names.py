@@ -51,7 +51,7 @@ class ClassNames:
         """The first with a name for each class, or no names. One logit is for two, unless `classes` says."""
         classes = max(2, outputs) if classes is None else classes
         if not outputs:  # the model does not show how many it has
-            return self.choices[0]
+            return self.choices[0] if self.choices[0].names else Names([])
         for names, note in self.choices:
             if len(names) == classes:
                 return Names(names, note)

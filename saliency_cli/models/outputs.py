@@ -71,7 +71,11 @@ def find_readout(forward: Forward, x: Tensor, wanted: str | None = None, is_dens
         output = forward(x.clone().requires_grad_().clone())
     if not (candidates := scores_in(output, len(x), is_dense)):
         raise _no_scores(output, len(x))
-    path = _asked_for(wanted, output, candidates) if wanted else _likeliest(candidates)
+    finest = max(tensor.shape[-1] for tensor in candidates.values())  # deep supervision adds coarser ones
+    likely = {
+        path: tensor for path, tensor in candidates.items() if not is_dense or tensor.shape[-1] == finest
+    }
+    path = _asked_for(wanted, output, candidates) if wanted else _likeliest(likely)
     scores = candidates[path].reshape(len(x), -1, *candidates[path].shape[-2:] * is_dense)
     others = tuple(name for name in candidates if name != path)
     if beneath := seen.giving(scores):
@@ -126,7 +130,7 @@ def _no_scores(output: Any, rows: int) -> UsageError:
     got = first_few(str(tuple(tensor.shape)) for _, tensor in named_tensors(output)) or type(output).__name__
     return UsageError(
         f"For {rows} images the model returned {got}, not a row of class scores for each. "
-        "Wrap it in a module that returns (images, classes). For scores on a grid, give `--task segment`."
+        "Wrap it in a module that returns (images, classes), or give its --task."
     )
 
 

@@ -44,6 +44,7 @@ class Layer:
     )  # this and the next are as `Placement` has them
     is_mixed: bool = False
     is_one_picture: bool = False  # all its channels are the same
+    is_connected: bool = field(default=False, compare=False)  # to the output, if only by a gradient of zero
     reach: int = field(default=0, compare=False)  # how many of an image's cells got a gradient
 
     @property
@@ -75,12 +76,7 @@ class Survey:
     run: Run
     flow: Flow | None = None
     is_repeatable: bool = True  # the same input twice gave the same outputs
-    pyramid: tuple[str, ...] = ()  # the last layers, with different grids, that a module took together
-
-    def assuming_gradients(self) -> "Survey":
-        """For a model that had nothing to say about the example."""
-        layers = {name: replace(layer, has_gradient=True) for name, layer in self.layers.items()}
-        return replace(self, layers=layers, input_has_gradient=True)
+    pyramid: tuple[str, ...] = ()  # the last layers, of several grids, that a module took together
 
 
 def layer_tensor(output: Any) -> Tensor | None:
@@ -205,7 +201,7 @@ class _Recorder:
     def see_inputs(self, args: tuple[Any, ...]) -> None:
         for argument in args:
             levels = [it for it in tensors_in(argument) if it.ndim == 4 and len(it) == ROWS and it.grad_fn]
-            if len({level.shape[2:] for level in levels}) == len(levels) > 1:
+            if len({level.shape[2:] for level in levels}) > 1:
                 self.pyramid = [level.grad_fn for level in levels]
 
     def record(self, name: str, call: int, module: nn.Module, tensor: Tensor | None) -> Tensor | None:
@@ -269,4 +265,6 @@ class _Recorder:
             self.readout_tokens = tuple(gradient.any(2).any(0).nonzero().flatten().tolist())
         at_positions = layout.to_grid(gradient) if layout else gradient
         reach = int(at_positions.any(1).flatten(1).sum(1).max()) if layout else 0
-        self._calls[key] = replace(layer, has_gradient=bool(reach or at_positions.any()), reach=reach)
+        self._calls[key] = replace(
+            layer, has_gradient=bool(reach or at_positions.any()), is_connected=True, reach=reach
+        )

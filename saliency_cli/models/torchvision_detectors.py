@@ -57,11 +57,13 @@ def at_the_size_of(inputs: Tensor, model: nn.Module) -> Iterator[None]:
         yield
 
 
-def unpadded_share(model: nn.Module, size: Sequence[int]) -> tuple[float, ...]:
-    """How much of each side of its grids an input takes up. The rest is padding, below and to the right."""
+def has_one_size(model: nn.Module) -> bool:
+    return any(part.fixed_size for part in _parts(model, "size_divisible"))
+
+
+def resized(model: nn.Module, size: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+    """The size that an input gets inside the model; and that with its padding, below and to the right."""
     for part in _parts(model, "size_divisible"):
         batch, _ = part([torch.zeros(len(part.image_mean), *size)])
-        return tuple(
-            own / padded for own, padded in zip(batch.image_sizes[0], batch.tensors.shape[2:], strict=True)
-        )
-    return ()
+        return batch.image_sizes[0], batch.tensors.shape[2:]
+    return size, size

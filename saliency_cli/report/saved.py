@@ -2,6 +2,7 @@
 
 import heapq
 import os
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -104,8 +105,15 @@ def _methods(runs: Sequence[SavedRun], found: Sequence[Sequence[Result]]) -> lis
     return list(dict.fromkeys([*asked, *present]))
 
 
+def _meant_by(name: str, present: list[str]) -> list[str]:
+    """A target that means several answers has numbered records."""
+    numbered = r"top\d+" if name == "all" else rf"{re.escape(name)}#\d+"
+    return [it for it in present if it == name or re.fullmatch(numbered, it)]
+
+
 def _chosen(flag: str, asked: Sequence[str], present: list[str]) -> list[str]:
     names = [name for text in asked for name in ([text] if text in present else text.split(","))]
+    names = [each for name in names for each in _meant_by(name, present) or [name]]
     if absent := [name for name in names if name not in present]:
         raise UsageError(
             f"These images have no map for {flag} {absent[0]}. They have: {first_few(present, 12)}."

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from saliency_cli.errors import UsageError
+from saliency_cli.errors import UsageError, warn
 from saliency_cli.models.calling import Forward, trying_input
 from saliency_cli.models.detections import are_detections
 from saliency_cli.models.outputs import scores_in
@@ -55,13 +55,21 @@ def _fitting(asked: str, output: Any, example: Tensor, wanted: str | None) -> st
         seen = "segment"
     else:
         seen = "classify"
+    if asked == "auto" and seen == "classify" and masks and wanted is None:
+        warn("The model also returns scores for each pixel. `--task segment` explains those instead.")
+    if asked == "segment" and not masks and any(it.shape[1:-1] == example.shape[2:] for it in grids.values()):
+        raise UsageError(
+            "The model's mask has its classes last. Return it as (images, classes, height, width)."
+        )
     if asked == "auto" or asked == seen:
         return seen
     if seen != "detect" and (grids if asked == "segment" else rows and asked != "detect"):
         return asked
     if seen == "classify" and not TASKS[asked].is_dense:
         return asked  # whose own reading says what it got instead
-    gives = {"detect": "boxes", "segment": "scores for each pixel"}.get(seen, "no boxes and no mask")
+    gives = {"detect": "boxes", "segment": "scores for each pixel"}.get(
+        seen, "no boxes and no scores for each pixel"
+    )
     raise UsageError(
         f"The model is not {TASKS[asked].noun}: it returns {gives}. Choose another --model or --task."
     )

@@ -32,8 +32,8 @@ _OF_PLACES: Reasons = {
     **_NO_CLASS,
 }
 _AVERAGING: Reasons = {
-    ("gradcam", "gradcampp", "xgradcam"): "averages the gradient over the image, so it lights every instance "
-    "of the class, and not only the one that is explained"
+    ("gradcam", "gradcampp", "xgradcam", "scorecam", "ablationcam", "eigencam", "guidedgradcam"): "gives a "
+    "channel one weight everywhere, so it lights every instance, and not only the one that is explained"
 }
 
 TASKS = {

@@ -13,7 +13,7 @@ from torch.nn import functional
 from saliency_cli.inputs.groundtruth import IGNORED
 from saliency_cli.models.calling import Forward
 from saliency_cli.models.choice import Selection
-from saliency_cli.models.dense import bottleneck
+from saliency_cli.models.dense import bottleneck, strongest_cell
 from saliency_cli.models.outputs import Readout, find_readout
 from saliency_cli.models.survey import Survey
 from saliency_cli.settings import Settings
@@ -67,10 +67,7 @@ class Segment(Usual):
 
     def sample(self, outputs: Tensor) -> Tensor:
         """Only one pixel has a gradient, which shows how far around it each layer counts."""
-        height, width = outputs.shape[2:]
-        middle = outputs[:, 1:, height // 4 : height - height // 4, width // 4 : width - width // 4]
-        strongest = middle.flatten(1).max(1, keepdim=True).values  # a weak one may lie behind dead ReLUs
-        return torch.cat([strongest, outputs.detach().mean((2, 3))], dim=1)
+        return torch.cat([strongest_cell(outputs[:, 1:]), outputs.detach().mean((2, 3))], dim=1)
 
     def layers(self, survey: Survey) -> Selection | None:
         return bottleneck(survey)
