@@ -55,9 +55,13 @@ class Sample:
 
 def sign_test(ups: int, downs: int) -> float:
     """The exact two-sided p-value, were up as likely as down. For right and wrong it is McNemar's test."""
+    return min(2 * one_sided_sign_test(max(ups, downs), min(ups, downs)), 1.0)
+
+
+def one_sided_sign_test(ups: int, downs: int) -> float:
+    """The chance of so many ups or more, by the toss of a coin."""
     count = ups + downs
-    tail = _total(_log_choose(count, k) - count * math.log(2) for k in range(min(ups, downs) + 1))
-    return min(2 * tail, 1.0)
+    return _total(_log_choose(count, k) - count * math.log(2) for k in range(downs + 1))
 
 
 def fisher_test(hits: int, count: int, all_hits: int, all_count: int) -> float:
