@@ -71,7 +71,7 @@ def assert_finds_the_mark(finding):
     assert (finding.class_index, finding.label, finding.confirmed) == (1, "green", True)
     assert (set(finding.image_keys), set(finding.mistake_keys)) == (set(MARKS), MISTAKES)
     assert (finding.images, finding.mistakes, finding.mended, finding.mended_by_control) == (11, 8, 8, 0)
-    assert finding.p_value == 2**-8
+    assert finding.p_value == pytest.approx(2**-8)
     assert len(finding.examples) == 11
     for example in finding.examples:
         start, end = np.reshape(example.box, (2, 2))

@@ -123,4 +123,5 @@ def test_copies_of_a_photo_are_one_trial():
     photos, evidence = crowd(1000, 12, 200)
     copies = [photo._replace(sha256=str(n % 6)) for n, photo in enumerate(photos)]
     [found] = [it for it in findings(copies, evidence, lambda box: box == (70, 70, 90, 90)) if it.confirmed]
-    assert (found.mistakes, found.tested, found.p_value) == (12, 6, 2 * 2**-6)  # its class was tested too
+    assert (found.mistakes, found.tested) == (12, 6)
+    assert found.p_value == pytest.approx(2 * 2**-6)  # its class was tested too

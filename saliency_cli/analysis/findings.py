@@ -1,6 +1,5 @@
 """From patterns, and trials with each one hidden, to findings and their sentences."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saliency_cli.analysis.patterns import FEWEST_IMAGES, Pattern, Peaks
+from saliency_cli.analysis.significance import SIGNIFICANT, one_sided_sign_test
 from saliency_cli.analysis.totals import current
 from saliency_cli.errors import counted
 from saliency_cli.imaging.geometry import Box
@@ -22,7 +22,6 @@ _MOST_FINDINGS, _MOST_OF_A_CLASS, _MOST_EXAMPLES = 10, 3, 12
 _MOST_TESTED = 5  # patterns
 _FEWEST_TRIALS = 5  # with fewer, no outcome is significant
 _MOST_TRIALS = 20, 200  # of one pattern: in a small run and in a large one
-_SIGNIFICANCE = 0.05
 _PLACES = 64  # that are drawn for a control
 
 
@@ -60,7 +59,7 @@ class Tally(NamedTuple):
 
     @property
     def confirmed(self) -> bool:
-        return self.p_value is not None and self.p_value < _SIGNIFICANCE
+        return self.p_value is not None and self.p_value < SIGNIFICANT
 
 
 Predict = Callable[[Sequence[Trial]], Sequence[int | None]]  # the model's class; None for a lost photo
@@ -200,7 +199,7 @@ def elsewhere(box: Box, frame: Box, rng: np.random.Generator) -> Box:
 
 def tallies(outcomes: Sequence[Sequence[tuple[bool, bool]]]) -> list[Tally]:
     """From whether the pattern and the control mended each mistake: McNemar's exact test, Holm-corrected."""
-    chances = [_sign_test(each.count((True, False)), each.count((False, True))) for each in outcomes]
+    chances = [one_sided_sign_test(it.count((True, False)), it.count((False, True))) for it in outcomes]
     adjusted, floor = {}, 0.0
     for rank, number in enumerate(sorted(range(len(chances)), key=chances.__getitem__)):
         adjusted[number] = floor = min(max(floor, (len(chances) - rank) * chances[number]), 1)
@@ -208,8 +207,3 @@ def tallies(outcomes: Sequence[Sequence[tuple[bool, bool]]]) -> list[Tally]:
         Tally(len(each), sum(own for own, _ in each), sum(control for _, control in each), adjusted[number])
         for number, each in enumerate(outcomes)
     ]
-
-
-def _sign_test(wins: int, losses: int) -> float:
-    """The chance of at least so many wins by the toss of a coin."""
-    return sum(math.comb(wins + losses, fewer) for fewer in range(losses + 1)) / 2 ** (wins + losses)
