@@ -15,8 +15,11 @@ _ALIKE = 0.45  # to the nearest centre, for a peak to belong to it
 _SAME = 0.6  # between two centres of one pattern
 _VAGUE, _TYPICAL = 0.4, 20  # a pattern is clear by how far so many of its best images lie above this
 FEWEST_IMAGES, FEWEST_MISTAKES = 5, 2  # in which a pattern can be said to recur
+_APART = 1.5  # a pattern is two if its halves lie so many times further apart than their peaks from them
+_LEAST_SPREAD = 0.08  # or exact copies, which have none, would be parted by any trifle
+_FEWEST_OF_A_HALF = 10  # peaks
 _FAINT = 0.25  # of the typical image's strongest peak
-_SHIFTS = 3
+_SHIFTS, _POWER_STEPS = 3, 8
 _MOST_SEEDS, _MOST_FITTED = 512, 4096  # peaks of one class; beyond these, a sample
 _MOST_CENTRES = 12  # of one class
 _CHUNK = 16_384
@@ -96,6 +99,9 @@ class Peaks:
 
         Unlike k-means it needs no number of clusters, and leaves out the peaks that resemble nothing.
         """
+        strong = np.random.default_rng(self.seed).permutation(np.flatnonzero(self._is_strong))
+        sample = strong[:_MOST_FITTED]  # of every class, and also of the peaks that speak against one
+        sampled = self._vectors(sample)
         for class_index, peaks in self._by_class.items():
             rng = np.random.default_rng([self.seed, class_index])
             peaks = rng.permutation(peaks)
@@ -103,12 +109,16 @@ class Peaks:
             if not (total := is_counted.sum()):
                 continue
             counted = peaks[is_counted][:_MOST_FITTED]
-            vectors = self._vectors(np.concatenate([counted, peaks[~is_counted][:_MOST_FITTED]]))
+            fitted = np.concatenate([counted, peaks[~is_counted][:_MOST_FITTED]])
+            vectors = self._vectors(fitted)
             centres = vectors[: min(total, _MOST_SEEDS)]
             for _ in range(_SHIFTS):
                 centres = _unit((centres @ vectors.T - _CLOSE).clip(0) @ vectors)
             strengths = self.evidence["strengths"][np.divmod(counted, 2 * PEAKS)] * (total / len(counted))
-            chosen, weights = _heaviest(centres, vectors[: len(counted)], strengths)
+            chosen = _heaviest(centres, vectors[: len(counted)], strengths)
+            chosen = _told_apart(chosen, np.vstack([vectors, sampled[~np.isin(sample, fitted)]]))
+            nearest, likeness = _nearest(chosen, vectors[: len(counted)])
+            weights = np.bincount(nearest, strengths * likeness * (likeness > _ALIKE), len(chosen))
             for place in np.argsort(-weights)[:most]:
                 yield _Mode(weights[place], class_index, chosen, place)
 
@@ -134,10 +144,8 @@ class Peaks:
                 )
 
 
-def _heaviest(
-    centres: np.ndarray, vectors: np.ndarray, strengths: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct centres that take up the most of these peaks' evidence, and how much each takes."""
+def _heaviest(centres: np.ndarray, vectors: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    """The distinct centres that take up the most of these peaks' evidence."""
     likeness = centres @ vectors.T
     offers = (likeness - _ALIKE).clip(0) * strengths
     chosen, is_open = list[int](), np.ones(len(centres), bool)
@@ -145,13 +153,42 @@ def _heaviest(
         chosen.append(best := int(np.where(is_open, offers.sum(1), -1).argmax()))
         offers = (offers - offers[best]).clip(0)
         is_open &= centres @ centres[best] < _SAME
-    nearest, likeness = _nearest(centres[chosen], vectors)
-    return centres[chosen], np.bincount(nearest, strengths * likeness * (likeness > _ALIKE), len(chosen))
+    return centres[chosen]
+
+
+def _told_apart(centres: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """The centres, with several in place of any whose peaks fall into separate groups.
+
+    No fixed cosine can do this: to a ViT two logos are more alike than one is to itself in a CNN.
+    """
+    nearest, likeness = _nearest(centres, vectors)
+    members = (vectors[(nearest == place) & (likeness > _ALIKE)] for place in range(len(centres)))
+    return np.array([part for each in zip(centres, members, strict=True) for part in _parts(*each)])
+
+
+def _parts(centre: np.ndarray, members: np.ndarray) -> list[np.ndarray]:
+    """Bisecting k-means, for as long as a gap lies between the halves."""
+    if len(members) < 2 * _FEWEST_OF_A_HALF:
+        return [centre]
+    offsets = members - members.mean(0)
+    along = offsets @ offsets[0]
+    for _ in range(_POWER_STEPS):  # towards the first principal component
+        along = offsets @ _unit((along @ offsets)[None])[0]
+    sides = along > 0
+    for _ in range(_SHIFTS):
+        halves = _unit(np.array([members[sides == side].sum(0) for side in (0, 1)]))
+        sides, likeness = _nearest(halves, members)
+    if np.bincount(sides, minlength=2).min() < _FEWEST_OF_A_HALF:
+        return [centre]
+    spread = 1 - np.mean([np.median(likeness[sides == side]) for side in (0, 1)])
+    if 1 - halves[0] @ halves[1] < _APART * max(spread, _LEAST_SPREAD):
+        return [centre]
+    return [part for side in (0, 1) for part in _parts(halves[side], members[sides == side])]
 
 
 def _nearest(centres: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     likeness = vectors @ centres.T
-    return likeness.argmax(1).astype(np.uint8), likeness.max(1)
+    return likeness.argmax(1).astype(np.uint16), likeness.max(1)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

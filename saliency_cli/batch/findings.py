@@ -18,7 +18,7 @@ from saliency_cli.store.findings import Findings
 from saliency_cli.store.manifest import Manifest
 from saliency_cli.tasks.kinds import require_supported
 
-_REVISION = 1  # raise it when the search changes
+_REVISION = 2  # raise it when the search changes
 
 
 def require_classifier(card: ModelCard, labels: Labels) -> None:

@@ -52,15 +52,13 @@ def peaks(layers: Sequence[tuple[Tensor, Tensor]], size: Sequence[int]) -> dict[
 
 
 def _evidence(activations: Tensor, gradients: Tensor) -> Tensor:
-    """Grad-CAM of what sets each cell apart, times the cell's share of the gradient.
+    """Grad-CAM of what sets each cell apart. Beneath a pooled head that is exact.
 
-    Beneath a pooled head that is exact. In a ViT the mean gradient says what a patch speaks for, and the
-    share how far it is attended to. The plain product of activation and gradient finds fewer marks.
+    In a ViT a patch's own gradient dwells on the main object and on scratch tokens. Weighting by it, be it
+    the true one or the balanced one, puts a peak on fewer marks.
     """
     distinctive = activations - activations.mean((2, 3), keepdim=True)
-    sizes = gradients.norm(dim=1)
-    shares = sizes / sizes.mean((1, 2), keepdim=True).clamp_min(1e-30)
-    return (distinctive * gradients.mean((2, 3), keepdim=True)).sum(1) * shares
+    return (distinctive * gradients.mean((2, 3), keepdim=True)).sum(1)
 
 
 def _strongest(evidence: Tensor, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -19,7 +19,7 @@ from saliency_cli.store.folder import OutputFolder
 
 PEAKS = 3  # for the prediction, and then as many against it
 LENGTH = 256
-_REVISION = 1  # raise it when the numbers change
+_REVISION = 2  # raise it when the numbers change
 EVIDENCE = np.dtype(
     [
         ("strengths", "<f4", 2 * PEAKS),  # 0 where there are fewer peaks
