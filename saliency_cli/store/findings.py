@@ -26,6 +26,7 @@ class Finding(Stored):
     sentence: str  # what was found, and no more than that
     images: int  # how many show it
     mistakes: int  # how many of those are wrongly given this class
+    other_mistakes: int = 0  # and how many are wrongly given another class, for which it speaks there
     confirmed: bool = False  # hiding it mends clearly more of them than hiding an equal area elsewhere
     tested: int = 0  # the mistakes in which it was hidden
     mended: int = 0  # of those, by hiding it
