@@ -29,6 +29,14 @@ def test_a_peak_has_its_place_its_width_and_its_features():
     assert found["vectors"][0, [0, 1, 3]].numpy() == pytest.approx(np.eye(3))
 
 
+def test_a_patch_that_is_little_attended_to_keeps_its_peak():
+    activations, gradients = torch.zeros(1, 2, 7, 7), torch.zeros(1, 2, 7, 7)
+    activations[0, 0, 1, 4], gradients[0, 0, 6, 6] = 3, 49  # a scratch token takes the whole gradient
+    found = peaks([(activations, gradients)], (70, 140))
+    assert found["strengths"][0, 0].item() == pytest.approx(3)
+    assert found["boxes"][0, 0].tolist() == pytest.approx([76, 8, 104, 22], abs=1)
+
+
 def test_packing_keeps_the_angles_of_many_channels():
     vectors = np.random.default_rng(0).normal(0.7, 1, (6, 2048)).clip(0)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -111,6 +119,40 @@ def test_a_rare_pattern_is_found_among_any_number_of_classes(classes):
     assert (first.class_index, first.confirmed) == (1, True)
     assert sorted(map(int, first.image_keys)) == sorted(map(int, first.mistake_keys)) == list(range(12))
     assert not any(it.confirmed for it in others)
+
+
+def marked(marks, said, noise):
+    """A mistake for each vector of `marks`, which is its one peak, and 100 photos of nothing that recurs."""
+    rng = np.random.default_rng(0)
+    vectors = np.vstack([marks + noise * rng.normal(size=marks.shape), rng.normal(size=(100, 256))])
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    boxes = np.tile((70, 70, 90, 90), (6, 1))
+    evidence = [packed(np.eye(6)[0], boxes, np.tile(it, (6, 1)), np.zeros(256)) for it in vectors]
+    photos = [Photo(f"{n}", f"{n}", it, 0, FRAME) for n, it in enumerate([*said, *[0] * 100])]
+    return findings(photos, np.array(evidence), lambda box: box == (70, 70, 90, 90))
+
+
+@pytest.mark.parametrize(
+    ("difference", "noise", "sizes"),
+    [(0.6, 0.35, [20, 20, 20]), (0, 0.35, [60]), (0, 0.9, [60]), (0.3, 0.7, [60]), (0.1, 0, [60])],
+)
+def test_patterns_are_told_apart_by_a_gap_however_alike(difference, noise, sizes):
+    """The first has a ViT's cosines: 0.74 between the marks, and 0.96 from a mark to its peaks."""
+    shared, *own = np.random.default_rng(1).normal(size=(4, 256))
+    found = marked(np.repeat(shared + difference * np.array(own), 20, axis=0), [1] * 60, noise)
+    expected = np.split(np.arange(60), np.cumsum(sizes)[:-1])
+    assert sorted(sorted(map(int, it.image_keys)) for it in found) == [it.tolist() for it in expected]
+
+
+def test_a_pattern_that_misleads_towards_several_classes_is_tested_as_one():
+    mark = np.random.default_rng(1).normal(size=256)
+    [found] = marked(np.tile(mark, (10, 1)), [1, 1, 1, 2, 2, 2, 2, 3, 3, 4], 0.5)
+    assert (found.class_index, sorted(found.mistake_keys)) == (2, ["3", "4", "5", "6"])
+    assert (found.mistakes, found.other_mistakes, found.tested, found.confirmed) == (4, 6, 10, True)
+    assert found.sentence == (
+        "This pattern is in 10 photos and behind 10 of your 10 mistakes (4 of them given this class); "
+        "hiding it mends 10, while hiding an equal area elsewhere mends 0."
+    )
 
 
 def test_nothing_is_confirmed_if_hiding_anything_mends():

@@ -126,10 +126,7 @@ class Search:
         by_number = dict(zip(pairs, tallies(outcomes), strict=True))
         found = [self._behind_mistakes(it, by_number.get(n, Tally())) for n, it in enumerate(patterns)]
         # Measured harm goes before the evidence's estimate of it, which has ordered the rest.
-        return sorted(
-            found,
-            key=lambda it: it.confirmed and (it.mended_by_control - it.mended) / it.tested * it.mistakes,
-        )
+        return sorted(found, key=lambda it: -_mendable(it))
 
     def _pairs(self, pattern: Pattern) -> list[tuple[Trial, Trial]]:
         """Of a sample of its mistakes. Copies of one photo are one trial."""
@@ -143,7 +140,14 @@ class Search:
         return pairs
 
     def _are_its_mistakes(self, pattern: Pattern) -> np.ndarray:
+        """Towards any class. With many classes, a watermark makes too few of each to be tested."""
         return pattern.speaks & self._is_wrong[pattern.images]
+
+    def _mistakes(self, pattern: Pattern) -> tuple[list[str], int]:
+        """The keys of those that are given its class, and how many others there are."""
+        photos = [self.photos[row] for row in pattern.images[self._are_its_mistakes(pattern)]]
+        keys = [photo.key for photo in photos if photo.predicted == pattern.class_index]
+        return keys, len(photos) - len(keys)
 
     def _box(self, pattern: Pattern, place: int) -> Box:
         row = pattern.images[place]
@@ -151,12 +155,13 @@ class Search:
         return Box(*box.astype(float).round(1).clip(seen[:2] * 2, seen[2:] * 2).tolist())
 
     def _behind_mistakes(self, pattern: Pattern, tally: Tally) -> Finding:
-        own, every = int(self._are_its_mistakes(pattern).sum()), int(self._is_wrong.sum())
-        return self._finding(pattern, sentence(len(pattern.images), own, every, tally), tally)
+        (keys, others), every = self._mistakes(pattern), int(self._is_wrong.sum())
+        said = sentence(len(pattern.images), len(keys) + others, every, tally, others)
+        return self._finding(pattern, said, tally)
 
     def _finding(self, pattern: Pattern, sentence: str, tally: Tally | None = None) -> Finding:
         keys = [self.photos[row].key for row in pattern.images]
-        mistakes = [keys[place] for place in np.flatnonzero(self._are_its_mistakes(pattern))]
+        mistakes, others = self._mistakes(pattern)
         examples = [
             Example(image=key, box=list(self._box(pattern, place)))
             for place, key in enumerate(keys[:_MOST_EXAMPLES])
@@ -167,6 +172,7 @@ class Search:
             sentence=sentence,
             images=len(keys),
             mistakes=len(mistakes),
+            other_mistakes=others,
             confirmed=bool(tally and tally.confirmed),
             **(tally or Tally())._asdict(),
             examples=examples,
@@ -175,9 +181,16 @@ class Search:
         )
 
 
-def sentence(images: int, own: int, every: int, tally: Tally) -> str:
-    """Only a confirmed pattern is said to be behind anything."""
+def _mendable(finding: Finding) -> float:
+    """How many mistakes hiding it would mend, beyond the control. Unless it is confirmed, none."""
+    mistakes = finding.mistakes + finding.other_mistakes
+    return finding.confirmed and (finding.mended - finding.mended_by_control) / finding.tested * mistakes
+
+
+def sentence(images: int, own: int, every: int, tally: Tally, others: int = 0) -> str:
+    """Only a confirmed pattern is said to be behind anything. Of its `own`, `others` go to other classes."""
     photos, mistakes = counted(images, "photo"), f"{own:,} of your {counted(every, 'mistake')}"
+    mistakes += f" ({own - others:,} of them given this class)" * bool(others)
     mends = f"hiding it mends {tally.mended:,}" + f" of the {tally.tested:,} tried" * (tally.tested < own)
     control = f"hiding an equal area elsewhere mends {tally.mended_by_control:,}"
     if tally.confirmed:

@@ -30,7 +30,7 @@ class Pattern(NamedTuple):
     images: np.ndarray  # the rows that show it, the most typical first
     peaks: np.ndarray  # which peak of each
     likeness: np.ndarray  # of that peak to the pattern
-    speaks: np.ndarray  # whether it speaks there for this class, as the prediction
+    speaks: np.ndarray  # whether it speaks there for the prediction, be that this class or another
 
 
 class _Mode(NamedTuple):
@@ -51,12 +51,16 @@ class Peaks:
     def behind(self, is_wrong: np.ndarray, most: int) -> list[Pattern]:
         """The patterns that give the most evidence to these mistakes. Each is then sought in every image."""
         modes = sorted(self._modes(is_wrong, most), key=lambda mode: -mode.weight)[: 3 * most]
-        patterns = [
-            pattern
-            for pattern in self._matched(modes, np.flatnonzero(self._is_strong))
-            if (pattern.speaks & is_wrong[pattern.images]).sum() >= FEWEST_MISTAKES
-        ]
-        return sorted(patterns, key=lambda pattern: -self._harm(pattern, is_wrong))[:most]
+        matched = self._matched(modes, np.flatnonzero(self._is_strong))
+        patterns, is_taken = [], np.zeros_like(self._is_strong)
+        for pattern in sorted(matched, key=lambda pattern: -self._harm(pattern, is_wrong)):
+            misled = np.bincount(self.predicted[pattern.images[pattern.speaks & is_wrong[pattern.images]]])
+            # One that misleads towards several classes has been found once in each.
+            is_new = is_taken[pattern.images, pattern.peaks].mean() < 0.5
+            if is_new and misled.max(initial=0) >= FEWEST_MISTAKES:
+                is_taken[pattern.images, pattern.peaks] = True
+                patterns.append(pattern._replace(class_index=int(misled.argmax())))
+        return patterns[:most]
 
     def of_each_class(self, most: int) -> list[Pattern]:
         """Each class's main patterns, among the images that are given it. The commonest come first."""
@@ -135,7 +139,7 @@ class Peaks:
             )
             is_member = (nearest == mode.place) & (likeness > _ALIKE)
             rows, own = np.divmod(peaks[is_member], 2 * PEAKS)
-            speaks = (own < PEAKS) & (self.predicted[rows] == mode.class_index)
+            speaks = own < PEAKS
             _, first = np.unique(rows, return_index=True)  # an image's strongest, and for before against
             first = first[np.argsort(-likeness[is_member][first], kind="stable")]
             if len(first) >= FEWEST_IMAGES:
