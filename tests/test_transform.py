@@ -261,7 +261,8 @@ def test_the_load_stage_needs_no_torch(run, tmp_path):
     run("finished(ImageOps.mirror(image))")
     script = f"""
 import json, sys
-from saliency_cli.batch.items import Item, RunSetup
+from saliency_cli.batch.items import Item
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.load import load
 from saliency_cli.settings import Settings
 from saliency_cli.store.card import ModelCard

@@ -10,7 +10,8 @@ from typing import Any
 
 from saliency_cli.batch import live
 from saliency_cli.batch.auto import resolved
-from saliency_cli.batch.items import Item, Pending, RunSetup, class_index, request_for
+from saliency_cli.batch.items import Item, Pending, request_for
+from saliency_cli.batch.setup import RunSetup, class_index
 from saliency_cli.batch.stages.load import LoadedImage, Stamp, decoder_for, read
 from saliency_cli.batch.stages.records import result_record
 from saliency_cli.batch.stages.save import require_finite, upright

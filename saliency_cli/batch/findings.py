@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from saliency_cli.analysis.findings import Photo, Search, Trial, photos_of
-from saliency_cli.batch.items import Item, RunSetup
+from saliency_cli.batch.items import Item
 from saliency_cli.batch.session import Session
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.catalog import FINDINGS
 from saliency_cli.errors import UsageError, counted, warn
 from saliency_cli.inputs.labels import Labels

@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from saliency_cli.batch import model as models
+from saliency_cli.batch.card import card_of, objection_to
+from saliency_cli.batch.model import engine_for
 from saliency_cli.batch.reference import reference_input
 from saliency_cli.batch.resume.conflicts import same_model_without_loading
 from saliency_cli.engine.engine import Engine
@@ -93,8 +94,8 @@ def _open(
     if settings.reference:
         file = io.BytesIO(reference) if reference else None
         loaded = replace(loaded, reference=reference_input(settings, loaded.preprocessing, transform, file))
-    engine = models.engine_for(loaded, settings, Request())
-    card = models.card_of(name, settings, loaded, engine)
+    engine = engine_for(loaded, settings, Request())
+    card = card_of(name, settings, loaded, engine)
     if ASSUMED in card.notes:
         warn(f"Assumed this preprocessing: {card.preprocessing_text}. Give your own as --transform.")
-    return OpenModel(key, engine, card, transform, models.objection_to(loaded, engine))
+    return OpenModel(key, engine, card, transform, objection_to(loaded, engine))

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from saliency_cli.batch.auto import resolved
 from saliency_cli.batch.findings import FindingsStep, require_classifier
-from saliency_cli.batch.items import Pending, RunSetup, request_for
+from saliency_cli.batch.items import Pending, request_for
 from saliency_cli.batch.progress import Progress
 from saliency_cli.batch.resume import conflicts
 from saliency_cli.batch.resume.commit import commit
 from saliency_cli.batch.resume.plan import plan
 from saliency_cli.batch.resume.standing import Standing
 from saliency_cli.batch.session import Session, open_session
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.summary import Summary, as_asked
 from saliency_cli.errors import warn
 from saliency_cli.settings import Settings

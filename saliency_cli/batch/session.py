@@ -6,8 +6,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.items import Item, Outcome
 from saliency_cli.batch.progress import Progress, collected_warnings
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.pipeline import Pipeline
 from saliency_cli.batch.stages.pool import Workers
 from saliency_cli.batch.summary import Summary
@@ -58,17 +59,17 @@ class Session:
             ]
             pool = self.resources.enter_context(connect(settings, self.folder, some_sources))
         self.progress.loading(settings.model)
-        from saliency_cli.batch import model
+        from saliency_cli.batch import card, model
 
         here = settings.replace(gpus="none") if settings.ray else settings  # this copy is then only inspected
         loaded = model.load(here, recorded)
         engine = model.engine_for(loaded, here, request, on_passes, model.kept_layers(here, loaded, recorded))
-        if objection := model.objection_to(loaded, engine):
+        if objection := card.objection_to(loaded, engine):
             if request.methods and not recorded:
                 raise UsageError(objection)
             warn(objection)
         self.stages = Pipeline(engine, workers) if local else Cluster(pool, self.folder, loaded, on_passes)
-        return model.card_of(settings.model, settings, loaded, engine)
+        return card.card_of(settings.model, settings, loaded, engine)
 
     def process(self, items: Sequence[Item], setup: RunSetup, on_outcome: Callable[[Outcome], None]) -> None:
         assert self.stages, "the model must be open"

@@ -6,10 +6,11 @@ import time
 from collections.abc import Mapping
 
 from saliency_cli.analysis.channels import Table
-from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.items import Item, Outcome
 from saliency_cli.batch.progress import Progress
 from saliency_cli.batch.resume.snapshot import Snapshot
 from saliency_cli.batch.session import open_session
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.summary import Summary
 from saliency_cli.engine.request import Request
 from saliency_cli.errors import SaliencyError, UsageError

@@ -10,7 +10,7 @@ from saliency_cli.analysis.breakdown import ByGroup, CutOff
 from saliency_cli.analysis.scorecards import Scorecard
 from saliency_cli.analysis.totals import Score, Totals
 from saliency_cli.analysis.verdicts import verdict_of
-from saliency_cli.batch.items import RunSetup
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.errors import warn
 from saliency_cli.inputs.groundtruth import GroundTruth
 from saliency_cli.inputs.labels import Labels

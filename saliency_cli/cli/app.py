@@ -174,7 +174,7 @@ def compare(
 def inspect(settings: Settings) -> None:
     """Show a model's weights, preprocessing, head and layers, and the visible GPUs."""
     with quiet_libraries(settings.verbose):
-        from saliency_cli.batch.model import inspect_model
+        from saliency_cli.batch.card import inspect_model
 
         card = inspect_model(settings.replace(ray=None))
     if settings.json_summary:

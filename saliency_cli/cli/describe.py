@@ -10,7 +10,7 @@ from saliency_cli.store.card import ModelCard
 from saliency_cli.tasks.kinds import TASKS
 
 if TYPE_CHECKING:
-    from saliency_cli.batch.model import Inspection
+    from saliency_cli.batch.card import Inspection
 
 Row = tuple[str, str]
 

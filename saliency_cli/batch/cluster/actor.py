@@ -16,7 +16,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.items import Item, Outcome
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.pipeline import Pipeline
 from saliency_cli.batch.stages.pool import Workers
 from saliency_cli.engine.request import Request

@@ -12,7 +12,8 @@ from saliency_cli import __version__
 from saliency_cli.batch.cluster import actor
 from saliency_cli.batch.cluster.connection import joined, require_reachable
 from saliency_cli.batch.cluster.pool import Node, Pool, plan_pool
-from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.items import Item, Outcome
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.errors import SaliencyError, first_few, gist, import_extra, warn
 from saliency_cli.settings import Settings
 from saliency_cli.store import paths

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, product
 
-from saliency_cli.batch.items import Item, Pending, RunSetup, request_for
+from saliency_cli.batch.items import Item, Pending, request_for
 from saliency_cli.batch.resume.standing import Standing
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.engine.request import Request
 from saliency_cli.inputs.discover import Found
 from saliency_cli.inputs.labels import Labels
@@ -12,7 +13,6 @@ from saliency_cli.store.evidence import EvidenceFiles
 from saliency_cli.store.folder import OutputFolder
 from saliency_cli.store.manifest import Manifest
 from saliency_cli.store.record import NOTHING, Result, best_informed, split
-from saliency_cli.tasks.kinds import TASKS
 
 
 def plan(
@@ -44,8 +44,7 @@ def _pending(
 ) -> Iterator[Pending]:
     """A target that means several answers is redone whole, if any of their records lacks something."""
     settings, known = setup.settings, best_informed(results)
-    # Maps of places differ by where they are, so those are not compared.
-    others = set() if TASKS[setup.card.task].is_dense else set(setup.all_targets(item.truth, known))
+    others = set(setup.compared_targets(item.truth, known))
     for method, name in product(settings.methods, setup.targets_for(item.truth)):
         by_target = {result.target: result for result in results if result.method == method}
         records = [record for each in setup.each_target(name, known) if (record := by_target.get(each))]

@@ -12,7 +12,8 @@ from typing import Self
 import numpy as np
 
 from saliency_cli.analysis.channels import ChannelTotals
-from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.items import Item, Outcome
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.settings import Scope, Settings, about
 from saliency_cli.store import paths
 from saliency_cli.store.folder import OutputFolder

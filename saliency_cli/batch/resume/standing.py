@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from saliency_cli.batch.items import RunSetup
 from saliency_cli.batch.resume.conflicts import Conflict
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.catalog import FILE_KINDS, METHODS, METRICS
 from saliency_cli.errors import UsageError
 from saliency_cli.host import file_sha256

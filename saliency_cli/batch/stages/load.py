@@ -12,7 +12,8 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 
-from saliency_cli.batch.items import Item, RunSetup
+from saliency_cli.batch.items import Item
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.truth import seen_truth
 from saliency_cli.errors import ImageError
 from saliency_cli.host import long_path

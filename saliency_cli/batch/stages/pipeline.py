@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.items import Item, Outcome
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.pool import Workers
 from saliency_cli.batch.stages.processes import Call
 from saliency_cli.batch.stages.worker import Ready

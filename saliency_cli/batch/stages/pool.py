@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.items import Item, Outcome
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.load import FailedImage, Stamp
 from saliency_cli.batch.stages.processes import Call, Crash, Process
 from saliency_cli.batch.stages.save import failed

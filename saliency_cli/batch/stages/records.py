@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from saliency_cli.batch.items import Item, Pending, RunSetup
+from saliency_cli.batch.items import Item, Pending
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.load import LoadedImage, Stamp
 from saliency_cli.catalog import CONTROLS, METHODS
 from saliency_cli.engine.request import Explanation, ImageResult
@@ -20,7 +21,6 @@ from saliency_cli.store.card import ModelCard
 from saliency_cli.store.record import NOTHING, Error, Failure, NamedClass, Result, Sketch
 from saliency_cli.targets import Nth, Rank, Target
 from saliency_cli.tasks.base import Answer, Prediction, Subject
-from saliency_cli.tasks.kinds import TASKS
 
 _SAME_MAP_CORRELATION = 0.95
 _CONVERGED_ERROR = 0.05
@@ -115,15 +115,11 @@ def result_record(
         "unsure": _is_unsure(subject, prediction),
         "unconverged": metrics.get("completeness_error", 0) > _CONVERGED_ERROR,
     }
-    alike = (
-        {
-            name: _same_for_another_class(pending.method, explanation, result.explanations[other])
-            for name, other in setup.all_targets(image.item.truth, prediction).items()
-            if name != pending.target_name
-        }
-        if not TASKS[setup.card.task].is_dense
-        else {}
-    )
+    alike = {
+        name: _same_for_another_class(pending.method, explanation, result.explanations[other])
+        for name, other in setup.compared_targets(image.item.truth, prediction).items()
+        if name != pending.target_name
+    }
     record = Result(
         **_identity(image.item, image.stamp, pending),
         **_answers(prediction, subject, partial(_named, card=setup.card, placement=image.placement)),

@@ -8,7 +8,8 @@ import numpy as np
 import safetensors.numpy
 from PIL import Image
 
-from saliency_cli.batch.items import Outcome, RunSetup
+from saliency_cli.batch.items import Outcome
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.load import FailedImage, LoadedImage
 from saliency_cli.batch.stages.records import each_pending, failure_record, outline_of, result_record
 from saliency_cli.catalog import FINDINGS, METHODS, title_of

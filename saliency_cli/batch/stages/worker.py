@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from saliency_cli.batch.items import Item, Outcome, RunSetup
+from saliency_cli.batch.items import Item, Outcome
+from saliency_cli.batch.setup import RunSetup
 from saliency_cli.batch.stages.load import FailedImage, LoadedImage, load
 from saliency_cli.batch.stages.save import failed, save
 from saliency_cli.batch.stages.shared_memory import SharedMemory
