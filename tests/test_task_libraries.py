@@ -1,5 +1,6 @@
 """Detectors, segmenters and CLIP from torchvision and transformers, against each library's own pipeline."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -14,6 +15,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.transforms.functional import to_tensor
 
 import saliency_cli
+import simulated_gpus
 from method_models import seeded
 from saliency_cli import Settings
 from saliency_cli.inputs.discover import sample_folder
@@ -110,6 +112,18 @@ def test_torchvisions_detectors_equal_their_own_answers(kind, options):
                 total = sum(functional.interpolate(it, levels[0].shape[2:], mode="bilinear") for it in levels)
                 expected = total[0, 0, : len(result.raw), : result.raw.shape[1]].detach()
                 np.testing.assert_allclose(result.raw, expected, atol=1e-4 * expected.max())
+
+
+@pytest.mark.parametrize("gpus", ["0,1,2,3", pytest.param("0,0,0,0", marks=pytest.mark.cuda)])
+def test_photos_of_several_sizes_share_a_batch_on_four_devices(gpus):
+    model = seeded(lambda: pyramid(detection.RetinaNet, score_thresh=0.001, topk_candidates=20)).eval()
+    photos, keywords = [*PHOTOS, PHOTOS[0].rotate(90, expand=True)] * 2, {"target": "top1,top2"}
+    alone = saliency_cli.explain(model, photos, gpus="none", batch_size=1, **keywords)
+    with simulated_gpus.simulate(4) if gpus == "0,1,2,3" else contextlib.nullcontext():
+        together = saliency_cli.explain(model, photos, gpus=gpus, **keywords)
+    for ours, theirs in zip(together, alone, strict=True):
+        assert ours.object_box == pytest.approx(theirs.object_box, abs=0.01)
+        np.testing.assert_allclose(ours.raw, theirs.raw, atol=1e-3 * theirs.raw.max())
 
 
 def test_a_missed_object_is_explained_by_a_candidate_below_the_models_own_threshold(tmp_path):

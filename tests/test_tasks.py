@@ -395,3 +395,11 @@ def test_a_segmenters_finest_output_is_read_and_never_with_its_classes_last():
     assert explain(Supervised(), [picture(SCENES["one.png"])])[0].class_index == 2
     with pytest.raises(SaliencyError, match="classes last"):
         explain(Last(), task="segment")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model", ["Findings", "Squares", "UNet", "RedNet"])
+def test_a_real_gpu_gives_the_cpus_maps(model):
+    on_cpu, on_gpu = (explain(getattr(task_models, model)(), target="all", gpus=it) for it in ("none", "0,0"))
+    for ours, theirs in zip(on_gpu, on_cpu, strict=True):
+        np.testing.assert_allclose(ours.raw, theirs.raw, atol=1e-3 * theirs.raw.max())
