@@ -3,7 +3,7 @@
     python benchmarks/task_heads.py ANTS_BEES COCO OUTPUT
 
 ANTS_BEES has train/ and val/, each with ants/ and bees/. COCO has images/, and masks/ of category ids.
-OUTPUT gets findings.pt, count.pt and people.pt, held-out images with their truth, and a run of each head.
+OUTPUT gets insects.pt, count.pt and people.pt, held-out images with their truth, and a run of each head.
 """
 
 import csv
@@ -83,7 +83,7 @@ def train_insects(folder, output):
     features = torch.cat([net(as_input(picture)) for picture in pictures])
     counts = torch.tensor([[each.count("ants"), each.count("bees")] for each in halves]).float()
     for name, truth, measure in (
-        ("findings", counts.clamp(max=1), functional.binary_cross_entropy_with_logits),
+        ("insects", counts.clamp(max=1), functional.binary_cross_entropy_with_logits),
         ("count", counts[:, 1:] - counts[:, :1], functional.mse_loss),
     ):
         head = net.fc = nn.Linear(512, truth.shape[1])
@@ -150,9 +150,9 @@ def measure(output):
     def on(raw, image, insect):
         return np.hsplit(raw, 2)[mixed[image].index(insect)].sum()
 
-    maps = explained(output, "findings", task="multilabel", classes="ants,bees", target="all,missed", **pairs)
+    maps = explained(output, "insects", task="multilabel", classes="ants,bees", target="all,missed", **pairs)
     shares = [on(raw, it["image"], it["label"]) / raw.sum() for it, raw in maps if it["image"] in mixed]
-    print(f"  {np.mean(shares):.0%} of the mass on the finding's own half, over {len(shares)} maps")
+    print(f"  {np.mean(shares):.0%} of the mass on the label's own half, over {len(shares)} maps")
     maps = explained(output, "count", task="regress", classes="bees_less_ants", **pairs)
     signs = [
         on(raw, it["image"], "bees") > 0 > on(raw, it["image"], "ants")

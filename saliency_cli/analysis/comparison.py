@@ -57,6 +57,10 @@ class Fate(NamedTuple):
     unchanged: int  # still given the finding's class. The rest are wrong in another way.
 
     @property
+    def title(self) -> str:
+        return f"For {self.finding.label}{', confirmed' * self.finding.confirmed}: {self.finding.sentence}"
+
+    @property
     def text(self) -> str:
         if not self.mistakes:
             return "None of its mistakes is among the labelled images of both runs."

@@ -126,7 +126,7 @@ def _truth(given: Any, classes: ClassIndex, form: str | None) -> GroundTruth:
     if form in ("class", "classes"):
         return _class_of(given, classes)
     raise UsageError(
-        "For each image, `truth` takes a class, its findings, or a number per output. Or give a path."
+        "For each image, `truth` takes a class, its labels, or a number per output. Or give a path."
     )
 
 

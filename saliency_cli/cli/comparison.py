@@ -22,7 +22,7 @@ def print_comparison(comparison: Comparison, files: Sequence[Path]) -> None:
         _print_slices(slices, comparison)
     for fate in comparison.fates:
         out.print()
-        out.print(plain(f"Finding of the earlier run: {fate.finding.sentence}"))
+        out.print(plain(f"Finding of the earlier run. {fate.title}"))
         out.print(plain(fate.text, "bold"))
     out.print()
     for number, path in enumerate(files):

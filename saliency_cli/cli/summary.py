@@ -87,6 +87,7 @@ def _print_scorecard(card: Scorecard) -> None:
     if (more := len(card.rows) - _MOST_CLASSES) > 0:
         out.print(f"...and {more:,} more, in the report and with --json")
     figures = ", ".join(f"{name} {figure(value)}" for name, value in card.headline.items())
+    figures += " (too few cases of each kind for a figure)" * (None in card.headline.values())
     out.print(f"On {counted(card.images, 'labelled image')}: {figures}")
 
 

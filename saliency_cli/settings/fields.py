@@ -57,7 +57,7 @@ class Settings(BaseModel):
         "NAME", "A torchvision name, timm:NAME, hf:ORG/NAME, hf:FOLDER, py:FILE.py:FACTORY or a file.",
     )] = "resnet18"
     model_arg: Annotated[v.ModelArguments, _model(
-        "KEY=VALUE", "An argument of a py: factory or a timm model.")] = Field(default_factory=dict)
+        "KEY=VALUE", "An argument of a py: factory, or a timm or torchvision model.")] = Field(default_factory=dict)
     trust_pickle: Annotated[bool, About(
         "Model", "", "Load a pickled model, TorchScript or a .pt2 file, which runs the code in it.")] = False
     weights: Annotated[v.Text, _model(
@@ -99,7 +99,7 @@ class Settings(BaseModel):
         "Maps", "TARGETS", "topK, an index, a class name, all, truth, contrast, false or missed.",
         short="-t")] = ("top1",)
     threshold: Annotated[float | None, Field(ge=0, le=1), About(
-        "Maps", "X", "The probability above which a finding, detection or pixel counts. Default: 0.5.",
+        "Maps", "X", "The probability above which a label, detection or pixel counts. Default: 0.5.",
         Scope.RESULT)] = None
     views: Annotated[int, Field(ge=1, le=16), About(
         "Maps", "N", "Average each CAM over N mirrored and rescaled views.", Scope.CAMS)] = 1
@@ -112,7 +112,7 @@ class Settings(BaseModel):
         "Evaluation", "folders|PATH", "The parent folders, a table, COCO JSON, or a folder of YOLO files "
         "or masks.")] = None
     boxes: Annotated[v.Location | None, About(
-        "Evaluation", "CSV", "Object boxes: a CSV with file,left,top,right,bottom.")] = None
+        "Evaluation", "PATH", "Object boxes: file,left,top,right,bottom; COCO JSON; YOLO files.")] = None
     columns: Annotated[v.Columns, About("Evaluation", "ROLE=TITLE",
         "A table's columns, where not inferred: file=id,label=breed.")] = Field(default_factory=dict)
     group: Annotated[v.Text | None, About(
