@@ -57,7 +57,7 @@ class Settings(BaseModel):
         "NAME", "A torchvision name, timm:NAME, hf:ORG/NAME, hf:FOLDER, py:FILE.py:FACTORY or a file.",
     )] = "resnet18"
     model_arg: Annotated[v.ModelArguments, _model(
-        "KEY=VALUE", "An argument of a py: factory, or a timm or torchvision model.")] = Field(default_factory=dict)
+        "KEY=VALUE", "An argument of a factory, timm or torchvision.")] = Field(default_factory=dict)
     trust_pickle: Annotated[bool, About(
         "Model", "", "Load a pickled model, TorchScript or a .pt2 file, which runs the code in it.")] = False
     weights: Annotated[v.Text, _model(
