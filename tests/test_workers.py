@@ -44,8 +44,11 @@ def test_only_workers_decode_and_write_and_they_import_no_torch(run, tmp_path, m
     assert run("out", "--save", "panel,tensors", "--report").code == 0
     events = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
     assert {with_torch for _, _, with_torch, _ in events} == {"False"}
+    saved = 1 + max(at for at, (*_, path) in enumerate(events) if path.endswith(".safetensors"))
+    reread = [path for event, _, _, path in events[saved:] if event == "open"]
+    assert len(set(reread)) == len(reread) <= 24  # for the pictures in summary.html
     for key, _, _ in records(tmp_path / "out"):
-        own = [(event, pid) for event, pid, _, path in events if key in path]
+        own = [(event, pid) for event, pid, _, path in events[:saved] if key in path]
         assert [event for event, _ in own] == ["open", *["os.rename"] * 4] and len(
             {pid for _, pid in own}
         ) == 1
