@@ -49,10 +49,8 @@ def same_model_without_loading(settings: Settings, recorded: RunFile) -> bool:
     local_folder = settings.model.startswith("hf:") and os.path.isdir(settings.model[3:])
     if settings.overwrite or settings.model.startswith("py:") or local_folder:  # these can change unseen
         return False
-    if (
-        settings.transform or settings.reference or os.path.isfile(os.path.expanduser(settings.model))
-    ):  # and so can these
-        return False
+    if settings.transform or settings.reference or os.path.isfile(os.path.expanduser(settings.model)):
+        return False  # and so can these
     if catalog.AUTO in settings.method and recorded.card.auto is None:
         return False
     if any(_changed_settings(settings, recorded, Scope.MODEL)):

@@ -47,8 +47,9 @@ def _pending(
     others = set(setup.compared_targets(item.truth, known))
     for method, name in product(settings.methods, setup.targets_for(item.truth)):
         by_target = {result.target: result for result in results if result.method == method}
-        records = [record for each in setup.each_target(name, known) if (record := by_target.get(each))]
-        if len(records) < len(setup.each_target(name, known)):
+        wanted = setup.each_target(name, known)
+        records = [by_target[each] for each in wanted if each in by_target]
+        if len(records) < len(wanted):
             yield Pending(method, name, settings.save, settings.metric)
             continue
         drawn = [record for record in records if NOTHING not in record.flags]

@@ -118,8 +118,8 @@ class Standing:
         """A panel shows the methods whose records list it."""
         settings, stale = self._setup.settings, set()
         kinds = [kind for kind in settings.save if FILE_KINDS[kind].shows_all_methods and key in self._chosen]
-        known = best_informed(split(records)[0])
         for kind in kinds:
+            known = best_informed(split(records)[0])
             for target in self._setup.all_targets(self._labels.truth.get(key), known).values():
                 path = paths.result_path(kind, "", key, target.suffix)
                 if {record.method for record in records if path in record.files.values()} != {
